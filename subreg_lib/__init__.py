@@ -1,0 +1,34 @@
+"""Measure how a Vision Transformer's explanations change under a flip or zoom, and train that away."""
+
+from subreg_lib.attribution.explain import explain
+from subreg_lib.attribution.explanation import Explanation
+from subreg_lib.config import Config
+from subreg_lib.data.catalog import load_dataset
+from subreg_lib.data.images import Dataset, ImageSet
+from subreg_lib.evaluation import evaluate
+from subreg_lib.losses.gradcam import ContrastiveGradCAMLoss, GradCAMConsistencyLoss
+from subreg_lib.losses.mirror import MirrorConsistencyLoss
+from subreg_lib.losses.ranking import SubmodularRankingLoss
+from subreg_lib.models.loading import load_model
+from subreg_lib.models.preprocessing import set_preprocessing
+from subreg_lib.runs import Run, read_run
+from subreg_lib.training import train
+
+__all__ = [
+    "Config",
+    "ContrastiveGradCAMLoss",
+    "Dataset",
+    "Explanation",
+    "GradCAMConsistencyLoss",
+    "ImageSet",
+    "MirrorConsistencyLoss",
+    "Run",
+    "SubmodularRankingLoss",
+    "evaluate",
+    "explain",
+    "load_dataset",
+    "load_model",
+    "read_run",
+    "set_preprocessing",
+    "train",
+]

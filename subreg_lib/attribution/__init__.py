@@ -1,0 +1,1 @@
+"""The explainers: the submodular search and the dense maps."""

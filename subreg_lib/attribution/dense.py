@@ -1,0 +1,84 @@
+"""The table of dense explainers, and their maps at the input's size."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+import torch.nn.functional as F
+
+from subreg_lib.attribution import attention, cam
+from subreg_lib.checks import check_choice
+from subreg_lib.models.runtime import Classifier, check_finite
+from subreg_lib.shapes import Images, Labels, Maps
+
+# Your own explainer: (model, images, targets) -> maps of any size.
+MapFunction: TypeAlias = Callable[[Any, Images, Labels], Any]
+
+
+def _targets(net: Classifier, images: Images, targets: Labels | None) -> Labels:
+    return net.predict(images).argmax(1) if targets is None else targets
+
+
+def uniform(net: Classifier, images: Images, targets: Labels | None) -> tuple[Maps, Labels]:
+    """The same heat everywhere: what a box metric gives for nothing."""
+    return torch.ones_like(images[:, 0]), _targets(net, images, targets)
+
+
+def center(net: Classifier, images: Images, targets: Labels | None) -> tuple[Maps, Labels]:
+    """A Gaussian whose deviation is a quarter of the side: what the photographers' habits give."""
+    y, x = ((2 * torch.arange(side) + 1 - side) / side for side in images.shape[-2:])
+    return (-2 * (y[:, None] ** 2 + x**2)).exp().expand(len(images), -1, -1), _targets(net, images, targets)
+
+
+# Each explainer, and how its maps are brought to [0, 1]. The CAMs lose their minimum, as in pytorch-grad-cam.
+EXPLAINERS: dict[str, tuple[Callable[..., tuple[Maps, Labels]], Callable[[Maps], Maps]]] = {
+    "gradcam": (cam.gradcam, cam.min_max),
+    "gradcam++": (cam.gradcam_plus_plus, cam.min_max),
+    "scorecam": (cam.scorecam, cam.min_max),
+    "rollout": (attention.rollout, cam.peak_to_one),
+    "grad_eclip": (attention.grad_eclip, cam.peak_to_one),
+    "uniform": (uniform, cam.peak_to_one),
+    "center": (center, cam.peak_to_one),
+}
+
+
+def check_method(method: str | MapFunction, options: dict[str, Any]) -> None:
+    allowed: list[str] = []
+    if not callable(method):
+        check_choice("method", method, ["smdl", *EXPLAINERS])
+        if method in EXPLAINERS:
+            allowed = list(inspect.signature(EXPLAINERS[method][0]).parameters)[3:]
+    for name in options.keys() - set(allowed):
+        raise ValueError(
+            f"Unknown option {name!r} for method {method!r}, whose own are: {', '.join(allowed) or 'none'}."
+        )
+
+
+def _own(function: MapFunction) -> Callable[..., tuple[Maps, Labels]]:
+    def explainer(net: Classifier, images: Images, targets: Labels | None) -> tuple[Maps, Labels]:
+        targets = _targets(net, images, targets)
+        with torch.enable_grad():
+            maps = torch.as_tensor(function(net.model, images.to(net.device, net.dtype, copy=True), targets)).detach()
+        if maps.ndim != 3 or len(maps) != len(images) or not maps.isfinite().all():
+            raise ValueError(f"Your explainer must return finite ({len(images)}, height, width) maps: {maps.shape}.")
+        return maps.clamp(min=0), targets
+
+    return explainer
+
+
+def dense_maps(
+    net: Classifier, images: Images, targets: Labels | None, method: str | MapFunction, **options: Any
+) -> tuple[Maps, Labels]:
+    """Float32 maps in [0, 1] at the images' size, and the classes they explain."""
+    explainer, scale = (_own(method), cam.peak_to_one) if callable(method) else EXPLAINERS[method]
+    size = net.chunk(images)
+    parts = [
+        explainer(
+            net, images[start : start + size], None if targets is None else targets[start : start + size], **options
+        )
+        for start in range(0, len(images), size)
+    ]
+    maps, targets = (torch.cat(column).to(net.device) for column in zip(*parts, strict=True))
+    check_finite(maps)
+    return scale(F.interpolate(maps[:, None].float(), images.shape[-2:], mode="bilinear")[:, 0]), targets

@@ -1,0 +1,78 @@
+"""An ordering of an image's regions, with the target's probability along it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from subreg_lib.attribution.scores import consistency
+from subreg_lib.attribution.views import Views
+from subreg_lib.shapes import LabelMaps, Labels, Maps
+
+THRESHOLD = 0.7  # paper A's tau_cons
+
+
+@dataclass(frozen=True)
+class Path:
+    """Entry j of a curve is its value after j picks. A search that stopped early has only the first picks."""
+
+    regions: NDArray[np.int64]  # (height, width), ids from 0
+    order: NDArray[np.int64]
+    kept: NDArray[np.float64]  # the target's probability with only the picks shown
+    removed: NDArray[np.float64]  # ... and with them hidden; NaN where nothing needed it
+
+    @property
+    def area(self) -> NDArray[np.float64]:
+        pixels = np.bincount(self.regions.ravel())[self.order]
+        return np.concatenate([[0], pixels.cumsum()]) / self.regions.size
+
+    @property
+    def whole(self) -> bool:
+        return len(self.order) == self.regions.max() + 1
+
+    def reaches(self, threshold: float) -> bool:
+        return bool((self.kept[1:] >= threshold).any())
+
+    def stop(self, threshold: float) -> int:
+        """The length of the selection: the first picks that reach the threshold, or else all."""
+        return int((self.kept[1:] >= threshold).argmax()) + 1 if self.reaches(threshold) else len(self.order)
+
+    def mask(self, picks: int) -> NDArray[np.bool_]:
+        return np.isin(self.regions, self.order[:picks])
+
+    def heatmap(self) -> NDArray[np.float32]:
+        """Each pick gets the share of the change in consistency + collaboration that comes after it."""
+        change = np.abs(np.diff(self.kept + 1 - self.removed))[1:]  # d_2 ... d_n
+        later = np.append(change[::-1].cumsum()[::-1], 0)
+        heat = np.empty(len(self.order), np.float32)
+        heat[self.order] = later / (later[0] or 1)
+        return heat[self.regions]
+
+    def insertion(self) -> float:
+        return float(np.trapezoid(self.kept, self.area))
+
+    def deletion(self) -> float:
+        return float(np.trapezoid(self.removed, self.area))
+
+
+def rank_pixels(maps: Maps, steps: int) -> LabelMaps:
+    """Cut dense maps into `steps` regions of equal size, hottest first. Ties go in reading order."""
+    rank = maps.flatten(1).argsort(dim=1, descending=True, stable=True).argsort(1)
+    return (rank * steps // rank.shape[1]).view_as(maps)
+
+
+def trace(views: Views, targets: Labels, *, deletion: bool = True) -> list[Path]:
+    """The paths that take the regions in the order of their ids."""
+    batch, steps = views.pixels.shape
+    image = torch.arange(batch, device=targets.device).repeat_interleave(steps + 1)
+    keep = torch.ones(steps + 1, steps, dtype=torch.bool, device=targets.device).tril(-1).repeat(batch, 1)
+
+    def curves(keep: torch.Tensor) -> NDArray[np.float64]:
+        return consistency(views.logits(image, keep), targets[image]).view(batch, -1).cpu().double().numpy()
+
+    kept = curves(keep)
+    removed = curves(~keep) if deletion else np.full_like(kept, np.nan)
+    return [
+        Path(r, np.arange(steps), *both) for r, *both in zip(views.regions.cpu().numpy(), kept, removed, strict=True)
+    ]

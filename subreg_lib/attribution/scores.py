@@ -1,0 +1,47 @@
+"""The three scores of a subset of regions (paper A, Eqs. 1-4)."""
+
+import math
+from dataclasses import astuple, dataclass
+
+from subreg_lib.checks import check_range
+from subreg_lib.shapes import Labels, Logits, Scores
+
+
+def consistency(kept: Logits, targets: Labels) -> Scores:
+    """Eq. 1: the target's probability when only the subset is shown."""
+    return kept.softmax(1).gather(1, targets[:, None])[:, 0]
+
+
+def confidence(kept: Logits) -> Scores:
+    """Eq. 2, 1 - C / sum(exp(z) + 1), in a form that cannot overflow."""
+    return (kept.logsumexp(1) - math.log(kept.shape[1])).sigmoid()
+
+
+def collaboration(removed: Logits, targets: Labels) -> Scores:
+    """Eq. 3: how much of the target's probability is gone when the subset is hidden."""
+    return 1 - consistency(removed, targets)
+
+
+@dataclass(frozen=True)
+class ScoreWeights:
+    """Eq. 4, split by the view that each part needs: the score is `of_kept + of_removed`."""
+
+    consistency: float = 1.0
+    confidence: float = 1.0
+    collaboration: float = 1.0
+
+    def __post_init__(self) -> None:
+        for weight in astuple(self):
+            check_range("A score's weight", weight, 0)
+        if not any(astuple(self)):
+            raise ValueError("At least one of the three scores needs a weight above 0.")
+
+    @property
+    def needs_kept(self) -> bool:
+        return bool(self.consistency or self.confidence)
+
+    def of_kept(self, kept: Logits, targets: Labels) -> Scores:
+        return self.consistency * consistency(kept, targets) + self.confidence * confidence(kept)
+
+    def of_removed(self, removed: Logits, targets: Labels) -> Scores:
+        return self.collaboration * collaboration(removed, targets)

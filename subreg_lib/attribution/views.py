@@ -1,0 +1,63 @@
+"""Logits of images with some regions hidden, in bounded chunks."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from subreg_lib.attribution.regions import Fill, hidden_pixel, patch_regions, renumber
+from subreg_lib.models import vit
+from subreg_lib.models.runtime import Classifier, at_least_float32
+from subreg_lib.shapes import Images, Keep, LabelMaps, Logits
+
+
+def hide(images: Images, regions: LabelMaps, keep: Keep, fill: Tensor) -> Images:
+    shown = keep.gather(1, regions.flatten(1)).view_as(regions)
+    return torch.where(shown[:, None], images, fill)
+
+
+class Views:
+    """A batch of images cut into regions. A view is an image's index and a row of `keep`."""
+
+    def __init__(self, net: Classifier, images: Images, regions: LabelMaps, fill: Fill) -> None:
+        self.net, self.chunk = net, net.chunk(images)
+        self.images = images.detach().to(net.device, net.dtype)
+        self.regions = renumber(regions.to(net.device))
+        self.fill = hidden_pixel(net.model, self.images, fill)
+        count = int(self.regions.max()) + 1
+        # (image, region); 0 pads an image that has fewer regions than the others.
+        self.pixels = torch.stack([labels.flatten().bincount(minlength=count) for labels in self.regions])
+
+        # Where regions are made of whole patches, a view is a choice between two embeddings of each token.
+        self._token_region = patch_regions(self.regions, net.model.patch_embed.patch_size) if net.stock else None
+        if self._token_region is not None:
+            self._shown = torch.cat([vit.embed(net.model, part) for part in self.images.split(self.chunk)])
+            self._hidden = vit.embed(net.model, self.fill.expand_as(self.images[:1]))
+            # The prefix tokens are the same in both, so any region will do for them.
+            self._token_region = torch.nn.functional.pad(self._token_region, (net.model.num_prefix_tokens, 0))
+
+    def _from_pixels(self, image: Tensor, keep: Keep) -> Logits:
+        return self.net(hide(self.images[image], self.regions[image], keep, self.fill))
+
+    def _from_tokens(self, image: Tensor, keep: Keep) -> Logits:
+        assert self._token_region is not None
+        shown = keep.gather(1, self._token_region[image])[..., None]
+        return at_least_float32(vit.classify(self.net.model, torch.where(shown, self._shown[image], self._hidden)))
+
+    def logits(self, image: Tensor, keep: Keep) -> Logits:
+        forward = self._from_pixels if self._token_region is None else self._from_tokens
+        parts = -(-len(image) // self.chunk)  # of even size: a small last chunk would run inefficiently
+        return torch.cat(list(map(forward, image.tensor_split(parts), keep.tensor_split(parts))))
+
+    def backpropagate(
+        self, image: Tensor, keep: Keep, upstream: Logits, parameters: Sequence[Tensor], totals: Sequence[Tensor]
+    ) -> None:
+        """Add to `totals` the parameters' gradients, given those of the views' logits. One chunk's graph is alive."""
+        # Activations are kept now; a GPU's chunk was sized for passes that keep none.
+        size = self.chunk if self.net.device.type == "cpu" else max(1, self.chunk // 4)
+        for part in upstream.any(1).nonzero()[:, 0].split(size) if upstream.any() else ():
+            with torch.enable_grad():
+                logits = self._from_pixels(image[part], keep[part])
+            gradients = torch.autograd.grad(logits, parameters, upstream[part], materialize_grads=True)
+            for total, gradient in zip(totals, gradients, strict=True):
+                total += gradient

@@ -1,0 +1,1 @@
+"""Labelled pictures with boxes, read lazily."""

@@ -1,0 +1,38 @@
+"""CUB-200-2011 (Wah et al., 2011) in its official layout."""
+
+from pathlib import Path
+
+from subreg_lib.data.images import Dataset, Record
+
+URL = "https://data.caltech.edu/records/65de6-vp158/files/CUB_200_2011.tgz"
+MD5 = "97eceeb196236b17998738112f37df78"
+FOLDER = "CUB_200_2011"
+
+
+def find(folder: Path) -> Path | None:
+    return next((root for root in (folder, folder / FOLDER) if (root / "image_class_labels.txt").exists()), None)
+
+
+def _index(path: Path) -> dict[str, str]:
+    """Each index file has an id and a value on a line."""
+    if not path.exists():
+        raise FileNotFoundError(f"{path.parent} is in CUB's layout but lacks {path.name}.")
+    lines = (line.strip().partition(" ") for line in path.read_text(encoding="utf-8-sig").splitlines())
+    return {key: value.strip() for key, _, value in lines if key}
+
+
+def read(root: Path) -> Dataset:
+    classes, names, labels, boxes, in_train = (
+        _index(root / f"{name}.txt")
+        for name in ("classes", "images", "image_class_labels", "bounding_boxes", "train_test_split")
+    )
+    position = {key: label for label, key in enumerate(classes)}
+    splits: dict[str, list[Record]] = {"1": [], "0": []}
+    for key, name in names.items():
+        try:
+            x, y, width, height = map(float, boxes[key].split())
+            record = Record(f"images/{name}", position[labels[key]], ((x, y, x + width, y + height),))
+            splits[in_train[key]].append(record)
+        except (KeyError, ValueError):
+            raise ValueError(f"The index files in {root} lack a valid class, box or split for image {key}.") from None
+    return Dataset.from_records(root, list(classes.values()), splits["1"], splits["0"])

@@ -1,0 +1,1 @@
+"""Regularisers. Each is called as `loss(model, images, labels)`."""

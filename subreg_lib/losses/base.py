@@ -1,0 +1,34 @@
+"""What every regulariser has in common."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor, nn
+
+from subreg_lib.shapes import Images, Labels
+
+
+@dataclass(eq=False, kw_only=True)
+class Regulariser(nn.Module):
+    """A dataclass of settings, which is what a run is keyed on, that maps a model and a batch to a loss."""
+
+    name: ClassVar[str]
+
+    def __post_init__(self) -> None:
+        super().__init__()
+        self.stats: dict[str, float] = {}  # about the latest batch
+
+    def terms(self, model: nn.Module, images: Images, labels: Labels) -> dict[str, Tensor]:
+        """The unweighted penalty under `name`, and any cross-entropies that the same forward passes give."""
+        raise NotImplementedError
+
+    def forward(self, model: nn.Module, images: Images, labels: Labels) -> Tensor:
+        if images.ndim != 4 or labels.shape != images.shape[:1]:
+            raise ValueError(
+                "A loss takes (batch, channel, height, width) images and a class index for each, "
+                f"not {tuple(images.shape)} and {tuple(labels.shape)}."
+            )
+        return self.combine(self.terms(model, images, labels))
+
+    def combine(self, terms: dict[str, Tensor]) -> Tensor:
+        return terms[self.name]

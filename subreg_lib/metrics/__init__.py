@@ -1,0 +1,1 @@
+"""Scores for one explanation. docs/methods.md defines them."""

@@ -1,0 +1,1 @@
+"""Loading, preprocessing, adapting, running and saving classifiers."""

@@ -1,0 +1,133 @@
+"""Running any classifier: device, precision and chunk size, leaving the module as it was."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from subreg_lib.checks import check_choice, check_range
+from subreg_lib.models import vit
+from subreg_lib.shapes import Images, Logits
+
+# Tokens in a forward pass: on a CPU the activations should stay in cache, while a GPU wants to be filled.
+CPU_TOKENS, GPU_TOKENS = 2400, 25_000
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
+    floats = (tensor for tensor in chain(model.parameters(), model.buffers()) if tensor.is_floating_point())
+    first = next(floats, torch.zeros(()))
+    return first.device, first.dtype
+
+
+def native_bfloat16(device: torch.device) -> bool:
+    """Emulated bfloat16 is slower than float32, so "auto" only takes the real thing."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def resolve_precision(model: nn.Module, precision: str) -> str:
+    """The name of the dtype to compute in. "auto" leaves a model that is not float32 as its owner made it."""
+    check_choice("precision", precision, ("auto", "float32", "bfloat16"))
+    if precision != "auto":
+        return precision
+    device, dtype = placement(model)
+    return "bfloat16" if dtype == torch.float32 and native_bfloat16(device) else str(dtype).removeprefix("torch.")
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The module inside DistributedDataParallel or torch.compile."""
+    while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel) or hasattr(model, "_orig_mod"):
+        model = next(model.children())
+    return model
+
+
+def at_least_float32(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+class Classifier:
+    """A module as a function from images to logits in float32 or better, by the shortest exact route."""
+
+    def __init__(self, model: nn.Module, chunk: int | None = None) -> None:
+        check_range("chunk", chunk, 1)
+        self.model: Any = unwrap(model)
+        self.device, self.dtype = placement(self.model)
+        self.stock = vit.is_stock(self.model)  # decided now, before an explainer adds hooks of its own
+        self._chunk = chunk
+
+    def __call__(self, images: Images) -> Logits:
+        images = images.to(self.device, self.dtype)
+        logits = vit.classify(self.model, vit.embed(self.model, images)) if self.stock else self.model(images)
+        logits = getattr(logits, "logits", logits)
+        if not isinstance(logits, Tensor) or logits.ndim != 2 or logits.shape[1] < 2:
+            found = tuple(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+            raise ValueError(f"The model must return (batch, classes) logits for two or more classes, not {found}.")
+        return at_least_float32(logits)
+
+    def chunk(self, images: Images) -> int:
+        """How many images of this size the model sees at once."""
+        height, width = self.model.patch_embed.patch_size if vit.is_vit(self.model) else (16, 16)
+        tokens = images.shape[-2] * images.shape[-1] // (height * width) + 1
+        budget = CPU_TOKENS if self.device.type == "cpu" else GPU_TOKENS
+        return self._chunk or min(max(1, budget // tokens), 1024)
+
+    def predict(self, images: Images) -> Logits:
+        logits = torch.cat([self(part) for part in images.split(self.chunk(images))])
+        check_finite(logits)
+        return logits
+
+
+def check_finite(logits: Tensor) -> None:
+    if not logits.isfinite().all():
+        raise FloatingPointError("The model's logits are not finite: its weights or the image hold NaN or infinity.")
+
+
+def _cast_copy(model: nn.Module, dtype: torch.dtype) -> nn.Module:
+    # Seeding deepcopy's memo casts each weight once, and copies neither the original nor its gradient.
+    memo: dict[int, Any] = {id(p): nn.Parameter(p.detach().to(dtype), p.requires_grad) for p in model.parameters()}
+    return copy.deepcopy(model, memo).to(dtype)
+
+
+@contextmanager
+def inference(model: nn.Module, precision: str = "auto", chunk: int | None = None) -> Iterator[Classifier]:
+    """The model in eval mode at this precision, without gradients, whatever the caller's modes are."""
+    model = unwrap(model)
+    device, own = placement(model)
+    dtype = getattr(torch, resolve_precision(model, precision))
+    # bfloat16 weights beat autocast, but only a model whose code we know is sure to accept them.
+    autocast = (own, dtype) == (torch.float32, torch.bfloat16) and not vit.is_stock(model)
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.eval()
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            # A cast cached without gradients would cut the graph of a later pass that needs them.
+            torch.autocast(device.type, torch.bfloat16, enabled=autocast, cache_enabled=False),
+        ):
+            yield Classifier(model if autocast or own == dtype else _cast_copy(model, dtype), chunk)
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+@contextmanager
+def own_random_state(seed: int | None = None, device: torch.device | None = None) -> Iterator[None]:
+    """Give the block a random state of its own, seeded if asked, on the CPU and on `device`."""
+    gpus = [device] if device is not None and device.type == "cuda" else []
+    with torch.random.fork_rng(gpus):
+        if seed is not None:
+            torch.default_generator.manual_seed(seed)
+            for gpu in gpus:
+                with torch.cuda.device(gpu):
+                    torch.cuda.manual_seed(seed)
+        yield

@@ -1,0 +1,34 @@
+"""A progress bar for people, and a few plain lines for logs."""
+
+import os
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from tqdm import tqdm
+
+T = TypeVar("T")
+LOG_SECONDS = 60
+
+
+def _watched() -> bool:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if kernel := getattr(shell, "kernel", None):
+        # JupyterLab lets a cell ask for input; papermill and nbval do not.
+        return bool(kernel.get_parent().get("content", {}).get("allow_stdin"))
+    return sys.stderr.isatty()
+
+
+def progress(items: Iterable[T], label: str, total: int) -> Iterator[T]:
+    if int(os.environ.get("RANK", 0)):
+        yield from items
+    elif _watched():
+        yield from tqdm(items, desc=label, total=total, delay=1)
+    else:
+        start = logged = time.monotonic()
+        for done, item in enumerate(items, 1):
+            yield item
+            if (now := time.monotonic()) - logged > LOG_SECONDS:
+                logged = now
+                print(tqdm.format_meter(done, total, now - start, ncols=0, prefix=label), file=sys.stderr, flush=True)
