@@ -5,7 +5,7 @@ from subreg_lib.attribution.explanation import Explanation
 from subreg_lib.config import Config
 from subreg_lib.data.catalog import load_dataset
 from subreg_lib.data.images import Dataset, ImageSet
-from subreg_lib.evaluation import evaluate
+from subreg_lib.evaluation import evaluate, load_batch
 from subreg_lib.losses.gradcam import ContrastiveGradCAMLoss, GradCAMConsistencyLoss
 from subreg_lib.losses.mirror import MirrorConsistencyLoss
 from subreg_lib.losses.ranking import SubmodularRankingLoss
@@ -26,6 +26,7 @@ __all__ = [
     "SubmodularRankingLoss",
     "evaluate",
     "explain",
+    "load_batch",
     "load_dataset",
     "load_model",
     "read_run",

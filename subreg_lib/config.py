@@ -79,6 +79,7 @@ class Config(BaseModel):
     search_limit: PositiveInt | None = None
     dense_limit: PositiveInt | None = None
     scorecam_limit: PositiveInt | None = None
+    equivariance_limit: PositiveInt | None = None
 
     def __init__(self, **settings: Any) -> None:
         for name in settings:
@@ -111,6 +112,6 @@ def plan(profile: str, run: str | None, model: str | None = None) -> dict[str, A
         check_choice("run", run, RUNS)
         for layer in (RUNS, table.get("runs", {}), runs_of_model):
             # An entry under the run's family, such as "prompts", stands for all of that family.
-            merged |= layer.get(RUNS[run].get("family"), {}) | layer.get(run, {})
+            merged |= layer.get(RUNS[run].get("family", ""), {}) | layer.get(run, {})
         merged.pop("family", None)
     return merged

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path as FilePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
@@ -23,7 +23,7 @@ from subreg_lib.metrics.overlap import QUARTER, overlap_scores
 from subreg_lib.models.heads import output_indices
 from subreg_lib.models.loading import model_digest
 from subreg_lib.models.preprocessing import preprocessing_of
-from subreg_lib.models.runtime import Classifier, inference, own_random_state, resolve_precision
+from subreg_lib.models.runtime import Classifier, inference, own_random_state, placement, resolve_precision
 from subreg_lib.progress import progress
 from subreg_lib.shapes import Images, LabelMaps, Labels, Maps
 from subreg_lib.storage import digest, read_json, write_json
@@ -31,6 +31,19 @@ from subreg_lib.storage import digest, read_json, write_json
 VERSION = 1  # raise when a stored row would come out differently
 METRICS = ("overlap", "faithfulness", "boxes", "equivariance")
 CPU_BATCH, GPU_BATCH = 10, 64
+
+
+class Batch(NamedTuple):
+    images: Images
+    labels: Labels
+    boxes: Sequence[Tensor]
+
+
+def load_batch(model: nn.Module, part: ImageSet) -> Batch:
+    """A few images as this model takes them, on its device."""
+    preprocessing, device = preprocessing_of(model), placement(model)[0]
+    inputs, boxes = zip(*(preprocessing.for_evaluation(picture, own) for picture, _, own in part), strict=True)
+    return Batch(torch.stack(inputs).to(device), torch.tensor([r.label for r in part.records], device=device), boxes)
 
 
 @dataclass(frozen=True)
@@ -76,7 +89,8 @@ class _Scorer:
         self, net: Classifier, images: Images, targets: Labels, boxes: Sequence[Tensor]
     ) -> list[dict[str, float]]:
         rows: list[dict[str, float]] = [{} for _ in images]
-        regions, paths = self._regions(net, images), []
+        regions = self._regions(net, images)
+        paths: list[Path] = []
         if set(self.metrics) - {"overlap"}:
             maps, paths = self._explain(net, images, targets, regions)
             if not paths and {"faithfulness", "overlap"} & set(self.metrics):
@@ -109,9 +123,7 @@ class _Scorer:
 
 
 def _rows(net: Classifier, part: ImageSet, scorer: _Scorer, target: str) -> list[dict[str, Any]]:
-    preprocessing = preprocessing_of(net.model)
-    inputs, boxes = zip(*(preprocessing.for_evaluation(picture, own) for picture, _, own in part), strict=True)
-    images = torch.stack(inputs).to(net.device)
+    images, _, boxes = load_batch(net.model, part)
     logits = net.predict(images)
     outputs = output_indices(net.model, part.classes, logits.shape[1])
     labels = [outputs[record.label] for record in part.records]

@@ -16,7 +16,7 @@ def home() -> Path:
     """The folder for downloads, caches, runs and outputs: $SUBREG_HOME, a checkout's data/, or ~/.subreg."""
     if chosen := os.environ.get("SUBREG_HOME"):
         return Path(chosen).expanduser().resolve()
-    return CHECKOUT / "data" if (CHECKOUT / "pyproject.toml").exists() else Path.home() / ".subreg"
+    return CHECKOUT / "data" if (CHECKOUT / "notebooks/00_tour.ipynb").exists() else Path.home() / ".subreg"
 
 
 def digest(*parts: Any) -> str:

@@ -18,11 +18,11 @@ from torch.utils.data import DataLoader
 
 from subreg_lib.config import Config
 from subreg_lib.data.images import Dataset, ImageSet
-from subreg_lib.evaluation import evaluate
+from subreg_lib.evaluation import evaluate, load_batch
 from subreg_lib.models.heads import adapt
 from subreg_lib.models.loading import RECORD, load_weights, save_model
 from subreg_lib.models.preprocessing import Preprocessing, preprocessing_of
-from subreg_lib.models.runtime import own_random_state, resolve_precision, unwrap
+from subreg_lib.models.runtime import own_random_state, placement, resolve_precision, unwrap
 from subreg_lib.objective import Objective
 from subreg_lib.progress import progress
 from subreg_lib.runs import run_key, versions
@@ -215,14 +215,11 @@ def _validate(objective: Objective, images: ImageSet, config: Config, plain: boo
     if not len(images):
         return {}
     model, images = objective.model.eval(), images.spread(config.val_limit)
-    device, preprocessing = next(model.parameters()).device, preprocessing_of(model)
     batches = []
-    with torch.no_grad(), own_random_state(config.seed, device):
+    with torch.no_grad(), own_random_state(config.seed, placement(model)[0]):
         for start in range(0, len(images), config.batch_size):
-            samples = list(images[start : start + config.batch_size])
-            inputs = torch.stack([preprocessing.for_evaluation(sample.picture)[0] for sample in samples])
-            labels = torch.tensor([sample.label for sample in samples])
-            batches.append((len(labels), objective(inputs.to(device), labels.to(device), plain)[1]))
+            inputs, labels, _ = load_batch(model, images[start : start + config.batch_size])
+            batches.append((len(labels), objective(inputs, labels, plain)[1]))
     means = _means(_add({}, batches, "validation"))
     if plain and objective.parts:
         del means["loss"]

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from subreg_lib.attribution import attention, cam
 from subreg_lib.checks import check_choice
-from subreg_lib.models.runtime import Classifier, check_finite
+from subreg_lib.models.runtime import Classifier, check_finite, placement
 from subreg_lib.shapes import Images, Labels, Maps
 
 # Your own explainer: (model, images, targets) -> maps of any size.
@@ -58,8 +58,10 @@ def check_method(method: str | MapFunction, options: dict[str, Any]) -> None:
 def _own(function: MapFunction) -> Callable[..., tuple[Maps, Labels]]:
     def explainer(net: Classifier, images: Images, targets: Labels | None) -> tuple[Maps, Labels]:
         targets = _targets(net, images, targets)
-        with torch.enable_grad():
-            maps = torch.as_tensor(function(net.model, images.to(net.device, net.dtype, copy=True), targets)).detach()
+        # The user's code gets the user's model, at its own precision.
+        with torch.enable_grad(), torch.autocast(net.device.type, enabled=False):
+            maps = function(net.original, images.to(*placement(net.original), copy=True), targets)
+        maps = torch.as_tensor(maps).detach()
         if maps.ndim != 3 or len(maps) != len(images) or not maps.isfinite().all():
             raise ValueError(f"Your explainer must return finite ({len(images)}, height, width) maps: {maps.shape}.")
         return maps.clamp(min=0), targets

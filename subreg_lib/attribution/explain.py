@@ -53,13 +53,13 @@ def _as_batch(model: Any, images: Sequence[Any]) -> Images:
 
 
 def _as_targets(net: Classifier, images: Images, target: Any) -> Labels:
-    targets = torch.as_tensor(target, device=net.device)
-    if targets.is_floating_point() or targets.shape not in ((), (len(images),)):
+    targets = np.asarray(target.cpu() if isinstance(target, Tensor) else target)
+    if targets.dtype.kind not in "iu" or targets.shape not in ((), (len(images),)):
         raise ValueError(f"target must be one class index, or one for each of the {len(images)} images: got {target}.")
     classes = getattr(net.model, "num_classes", None) or net(images[:1]).shape[1]
-    for index in targets.aminmax():
+    for index in (targets.min(), targets.max()):
         check_range("target", int(index), 0, classes - 1)
-    return targets.long().expand(len(images)).clone()
+    return torch.tensor(targets, dtype=torch.long, device=net.device).expand(len(images))
 
 
 def explain(

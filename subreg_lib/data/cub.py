@@ -17,8 +17,8 @@ def _index(path: Path) -> dict[str, str]:
     """Each index file has an id and a value on a line."""
     if not path.exists():
         raise FileNotFoundError(f"{path.parent} is in CUB's layout but lacks {path.name}.")
-    lines = (line.strip().partition(" ") for line in path.read_text(encoding="utf-8-sig").splitlines())
-    return {key: value.strip() for key, _, value in lines if key}
+    lines = (line.split(maxsplit=1) for line in path.read_text(encoding="utf-8-sig").splitlines())
+    return {words[0]: "".join(words[1:]).strip() for words in lines if words}
 
 
 def read(root: Path) -> Dataset:

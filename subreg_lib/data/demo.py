@@ -10,7 +10,7 @@ import numpy as np
 import skimage.data
 from filelock import FileLock
 from numpy.random import Generator
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFilter, ImageOps
 
 from subreg_lib.storage import home
@@ -97,7 +97,7 @@ def _layer(shapes: list[Shape]) -> Image.Image:
     return layer.reduce(OVERSAMPLE)
 
 
-def _place(shapes: list[Shape], pose: complex, centre: ArrayLike) -> list[Shape]:
+def _place(shapes: list[Shape], pose: complex, centre: complex) -> list[Shape]:
     return [(outline * pose + centre, colour) for outline, colour in shapes]
 
 
@@ -133,7 +133,7 @@ def draw_dataset(name: str) -> Path:
 
 def _write(root: Path, train: int, test: int) -> None:
     (root / "images").mkdir(parents=True)
-    rows = []
+    rows: list[tuple[object, ...]] = []
     for label, (in_train, count) in product(range(len(SPECIES)), [(1, train), (0, test)]):
         for index in range(count):
             picture, (x0, y0, x1, y1) = draw_scene(label, np.random.default_rng([label, in_train, index]))

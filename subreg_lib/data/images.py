@@ -18,7 +18,7 @@ from torch import Tensor
 from subreg_lib.checks import check_range
 from subreg_lib.data.annotations import Box, read_xml_boxes
 from subreg_lib.progress import progress
-from subreg_lib.storage import digest
+from subreg_lib.storage import digest, home, write_json
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff")
 VAL_SHARE, VAL_PER_CLASS = 0.1, 50
@@ -113,7 +113,7 @@ class ImageSet:
 
     def carve(self) -> tuple["ImageSet", "ImageSet"]:
         """Split off a tenth of each class (at most 50 images, and never its only one): the rest, then that part."""
-        held = set()
+        held: set[str] = set()
         for group in self._by_class():
             count = min(max(1, round(VAL_SHARE * len(group))), VAL_PER_CLASS, len(group) - 1)
             held.update(record.name for record in group[:count])
@@ -132,11 +132,15 @@ class ImageSet:
         return digest(list(self.classes), [(*r, stamp(r.name), stamp(r.boxes)) for r in self.records])
 
     def check_readable(self) -> None:
-        """Decode every picture, so that a bad one is named now and not hours into a run."""
+        """Decode every picture, once for these files, so that a bad one is named now and not hours into a run."""
+        checked = home() / "cache" / "readable" / self.fingerprint()
+        if checked.exists():
+            return
         with ThreadPoolExecutor() as pool:
             starts = range(0, len(self), 256)
             for start in progress(starts, "checking images", len(starts)):
                 list(pool.map(lambda r: read_image(self.root / r.name).size, self.records[start : start + 256]))
+        write_json(checked, len(self))
 
 
 @dataclass(frozen=True, repr=False)

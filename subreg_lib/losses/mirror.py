@@ -43,7 +43,7 @@ class MirrorConsistencyLoss(Regulariser):
         masked = hide(images.repeat(self.views, 1, 1, 1), regions, keep, hidden_pixel(net.model, images, self.fill))
         logits = net(torch.cat([masked, masked.flip(-1)]))
         return {
-            self.name: F.mse_loss(*logits.chunk(2)),
+            self.name: F.mse_loss(logits[: len(masked)], logits[len(masked) :]),
             "masked_cross_entropy": F.cross_entropy(logits, labels.repeat(2 * self.views)),
         }
 

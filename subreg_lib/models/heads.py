@@ -1,6 +1,7 @@
 """What a head's outputs mean, and fitting a model to new classes and a tuning mode."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from timm.data import ImageNetInfo
@@ -12,12 +13,19 @@ from subreg_lib.models.preprocessing import update_cfg
 from subreg_lib.models.prompts import Prompts, add_prompts, prompt_layout
 
 
+@cache
+def _imagenet() -> dict[str, str]:
+    """The 1,000 synsets in the order of the outputs, each with its common name."""
+    info = ImageNetInfo()
+    return {synset: info.label_name_to_description(synset).split(",")[0] for synset in info.label_names()}
+
+
 def class_ids(model: nn.Module) -> list[str] | None:
     """The class behind each output, where known: the names it was trained on, or ImageNet's synsets."""
     cfg, outputs = getattr(model, "pretrained_cfg", {}), getattr(model, "num_classes", None)
     if len(cfg.get("label_names") or ()) == outputs:
         return list(cfg["label_names"])
-    return ImageNetInfo().label_names() if outputs == 1000 and "in1k" in (cfg.get("tag") or "") else None
+    return list(_imagenet()) if outputs == 1000 and "in1k" in (cfg.get("tag") or "") else None
 
 
 def class_names(model: nn.Module, targets: Sequence[int]) -> list[str]:
@@ -25,10 +33,7 @@ def class_names(model: nn.Module, targets: Sequence[int]) -> list[str]:
     ids = class_ids(model)
     if ids is None:
         return [f"class {target}" for target in targets]
-    if not all(ids[target][0] == "n" and ids[target][1:].isdigit() for target in targets):
-        return [ids[target] for target in targets]
-    synsets = ImageNetInfo().label_descriptions(as_dict=True)
-    return [synsets.get(ids[target], ids[target]).split(",")[0] for target in targets]
+    return [_imagenet().get(ids[target], ids[target]) for target in targets]
 
 
 def output_indices(model: nn.Module, classes: Sequence[str], outputs: int) -> list[int]:

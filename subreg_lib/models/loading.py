@@ -16,7 +16,13 @@ from torch import Tensor, nn
 from subreg_lib.checks import check_choice
 from subreg_lib.models import vit
 from subreg_lib.models.heads import add_mlp_head, class_ids, has_mlp_head
-from subreg_lib.models.preprocessing import knows_preprocessing, preprocessing_of, set_preprocessing, update_cfg
+from subreg_lib.models.preprocessing import (
+    image_size,
+    knows_preprocessing,
+    preprocessing_of,
+    set_preprocessing,
+    update_cfg,
+)
 from subreg_lib.models.prompts import add_prompts, prompt_layout
 from subreg_lib.models.runtime import default_device, inference, own_random_state
 from subreg_lib.storage import atomic, digest, read_json, write_json
@@ -47,6 +53,8 @@ def _create(name: str, pretrained: bool = True, **options: Any) -> nn.Module:
             check_choice("model", name, timm.list_pretrained(f"{architecture}.*") or [architecture])
     given = dict(options)
     size = options.get("img_size")
+    if size is not None:
+        size = image_size(size)
     if size and ":" not in name and not getattr(timm.get_pretrained_cfg(name), "fixed_input_size", True):
         del options["img_size"]  # a CNN takes any size, so only its preprocessing changes
     try:
@@ -55,8 +63,7 @@ def _create(name: str, pretrained: bool = True, **options: Any) -> nn.Module:
         raise ValueError(f"timm cannot build {name} with {options}: {error}") from None
     if size:
         channels = model.pretrained_cfg["input_size"][0]
-        update_cfg(model, input_size=(channels, *((size, size) if isinstance(size, int) else size)))
-        preprocessing_of(model)
+        update_cfg(model, input_size=(channels, *size))
     portable = {key: value for key, value in given.items() if key not in _WEIGHT_SOURCES and _is_json(value)}
     model.subreg_recipe = {"name": name, "pretrained": pretrained and portable == given, "options": portable}
     return model

@@ -14,6 +14,13 @@ from subreg_lib.checks import check_choice, check_range
 MAX_SIDE = 2048
 
 
+def image_size(size: int | Sequence[int]) -> tuple[int, int]:
+    height, width = (size, size) if isinstance(size, int) else size
+    for side in (height, width):
+        check_range("The image size", side, 2, MAX_SIDE)
+    return height, width
+
+
 @dataclass(frozen=True)
 class Preprocessing:
     size: tuple[int, int]  # height, width
@@ -25,8 +32,6 @@ class Preprocessing:
 
     def __post_init__(self) -> None:
         check_choice("crop_mode", self.crop_mode, ("center", "squash"))
-        for side in self.size:
-            check_range("The image size", side, 2, MAX_SIDE)
 
     def normalize(self, picture: Image.Image) -> Tensor:
         pixels = v2.functional.pil_to_tensor(picture.convert("L") if len(self.mean) == 1 else picture)
@@ -75,7 +80,7 @@ def preprocessing_of(model: nn.Module) -> Preprocessing:
     # timm leaves the checkpoint's size in the config when a ViT is built at another.
     size = embed.img_size if getattr(embed, "strict_img_size", False) and embed.img_size else cfg["input_size"][-2:]
     options = {key: cfg[key] for key in ("crop_pct", "crop_mode", "interpolation") if cfg.get(key)}
-    return Preprocessing((size[0], size[1]), tuple(cfg["mean"]), tuple(cfg["std"]), **options)
+    return Preprocessing(image_size(size), tuple(cfg["mean"]), tuple(cfg["std"]), **options)
 
 
 def set_preprocessing(
@@ -91,7 +96,7 @@ def set_preprocessing(
     """Tell subreg how a module's pictures are prepared. timm models already know."""
     update_cfg(
         model,
-        input_size=(len(mean), *((size, size) if isinstance(size, int) else size)),
+        input_size=(len(mean), *image_size(size)),
         mean=tuple(map(float, mean)),
         std=tuple(map(float, std)),
         crop_pct=crop_pct,

@@ -57,9 +57,10 @@ def at_least_float32(x: Tensor) -> Tensor:
 class Classifier:
     """A module as a function from images to logits in float32 or better, by the shortest exact route."""
 
-    def __init__(self, model: nn.Module, chunk: int | None = None) -> None:
+    def __init__(self, model: nn.Module, chunk: int | None = None, dtype: torch.dtype | None = None) -> None:
         check_range("chunk", chunk, 1)
-        self.model: Any = unwrap(model)
+        self.original = unwrap(model)
+        self.model: Any = self.original if dtype in (None, placement(model)[1]) else _cast_copy(self.original, dtype)
         self.device, self.dtype = placement(self.model)
         self.stock = vit.is_stock(self.model)  # decided now, before an explainer adds hooks of its own
         self._chunk = chunk
@@ -91,7 +92,7 @@ def check_finite(logits: Tensor) -> None:
         raise FloatingPointError("The model's logits are not finite: its weights or the image hold NaN or infinity.")
 
 
-def _cast_copy(model: nn.Module, dtype: torch.dtype) -> nn.Module:
+def _cast_copy(model: nn.Module, dtype: Any) -> nn.Module:
     # Seeding deepcopy's memo casts each weight once, and copies neither the original nor its gradient.
     memo: dict[int, Any] = {id(p): nn.Parameter(p.detach().to(dtype), p.requires_grad) for p in model.parameters()}
     return copy.deepcopy(model, memo).to(dtype)
@@ -114,7 +115,7 @@ def inference(model: nn.Module, precision: str = "auto", chunk: int | None = Non
             # A cast cached without gradients would cut the graph of a later pass that needs them.
             torch.autocast(device.type, torch.bfloat16, enabled=autocast, cache_enabled=False),
         ):
-            yield Classifier(model if autocast or own == dtype else _cast_copy(model, dtype), chunk)
+            yield Classifier(model, chunk, None if autocast else dtype)
     finally:
         for module, training in modes:
             module.training = training

@@ -1,0 +1,45 @@
+PYTHON ?= python3
+PROFILE ?= demo
+SEED ?= 0
+BIN := .venv/bin
+
+# Options reach the command through the environment, so a path with spaces or quotes stays one argument.
+export PROFILE DATA MODEL NOTEBOOKS SEED SETTINGS
+CLI := $(BIN)/python -m subreg_lib.study.cli
+
+.PHONY: help install demo reproduce publish lab lint test bench
+
+help:  ## list the targets
+	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile
+
+install: .venv/installed  ## create .venv (every other target does this when needed)
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable '.[notebooks,test]'
+	touch $@
+
+demo: install  ## baseline, controls and ranking loss on drawn birds, then the table and figures
+	$(CLI) reproduce --profile demo --notebooks '01 02 03 11'
+	@cat "$${SUBREG_HOME:-data}/out/demo/figures/a_table1.md"
+
+reproduce: install  ## all of a profile's notebooks: PROFILE= DATA= MODEL= NOTEBOOKS= SEED= SETTINGS=
+	$(CLI) reproduce --profile "$$PROFILE" --data "$$DATA" --model "$$MODEL" --notebooks "$$NOTEBOOKS" \
+		--seed "$$SEED" --settings "$$SETTINGS"
+
+publish: install  ## copy PROFILE's results and figures (for demo, also the notebooks) over the committed ones
+	$(CLI) publish --profile "$$PROFILE"
+
+lab: install  ## open the tour in JupyterLab
+	$(BIN)/jupyter lab notebooks/00_tour.ipynb
+
+lint: install  ## ruff and mypy
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: lint  ## lint, unit tests, and every notebook under nbval
+	$(BIN)/pytest
+
+bench: install  ## time the fast paths against plain code and pytorch-grad-cam
+	$(BIN)/python -m tests.benchmarks.run --data "$$DATA"

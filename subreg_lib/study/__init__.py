@@ -1,0 +1,8 @@
+"""What the notebooks are made of: named runs, their stored results, and the tables and figures drawn from those."""
+
+from subreg_lib.study import plots, tables
+from subreg_lib.study.notebook import open_study
+from subreg_lib.study.results import Results
+from subreg_lib.study.study import Study
+
+__all__ = ["Results", "Study", "open_study", "plots", "tables"]

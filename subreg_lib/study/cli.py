@@ -1,0 +1,110 @@
+"""What the Makefile runs: a profile's notebooks through papermill, and publishing what they wrote."""
+
+import argparse
+import shutil
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import nbformat
+import papermill
+
+from subreg_lib.checks import check_choice
+from subreg_lib.config import PROFILES
+from subreg_lib.storage import CHECKOUT, read_json
+from subreg_lib.study.results import PRIVATE, file_name, output_folder
+
+NOTEBOOKS = CHECKOUT / "notebooks"
+SUMMARY = "11"  # reads every model's results, so it runs once
+
+
+def reproduce(profile: str, numbers: list[str], models: list[str], parameters: dict[str, Any]) -> None:
+    by_number = {path.name[:2]: path for path in sorted(NOTEBOOKS.glob("[0-9][0-9]_*.ipynb"))}
+    for number in numbers:
+        check_choice("notebook", number, by_number)
+    default = next(iter(PROFILES[profile]["models"]))
+    jobs = [(number, model) for model in models for number in numbers if number != SUMMARY]
+    for number, model in jobs + [(SUMMARY, models[0])] * (SUMMARY in numbers):
+        source, start = by_number[number], time.monotonic()
+        target = output_folder(profile) / "notebooks" / ("" if model == default else file_name(model)) / source.name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        print(f"{source.stem} ({model})", flush=True)
+        given = {"profile": profile, "model_name": model, **parameters}
+        try:
+            papermill.execute_notebook(source, target, given, progress_bar=False, stderr_file=sys.stderr)
+        except papermill.PapermillExecutionError as error:
+            sys.exit(f"{error.ename}: {error.evalue}\nThe traceback is in {target}")
+        print(f"  done in {time.monotonic() - start:.0f} s", flush=True)
+    print(f"Notebooks, results, tables and figures are in {output_folder(profile)}")
+
+
+def with_outputs(executed: Path, source: Path) -> Any:
+    """The source notebook with a run's outputs, less its injected parameters, timings and progress lines."""
+    notebook, run = (nbformat.read(path, as_version=4) for path in (source, executed))
+    cells, ran = (
+        [c for c in book.cells if c.cell_type == "code" and "injected-parameters" not in c.metadata.get("tags", ())]
+        for book in (notebook, run)
+    )
+    if any(cell.metadata.get("papermill", {}).get("status") != "completed" for cell in ran):
+        raise ValueError(f"{executed} did not run to its end. Run it again before publishing.")
+    if [cell.source for cell in cells] != [cell.source for cell in ran]:
+        raise ValueError(f"The code of {source.name} has changed since it was run. Run it again before publishing.")
+    for count, (cell, done) in enumerate(zip(cells, ran, strict=True), 1):
+        cell.execution_count = count
+        cell.outputs = [output for output in done.outputs if output.get("name") != "stderr"]
+        for output in cell.outputs:
+            output.update({"execution_count": count} if "execution_count" in output else {})
+    return notebook
+
+
+def publish(profile: str, checkout: Path = CHECKOUT) -> None:
+    """Copy results and figures, and for the demo the notebooks, over the committed ones. Private files stay behind."""
+    folder = output_folder(profile)
+    if not (folder / "results").exists():
+        raise FileNotFoundError(f"There is nothing to publish for {profile}. Run: make reproduce PROFILE={profile}")
+    shareable = profile == "demo" and not any(folder.rglob(f"*{PRIVATE}.*"))
+    sources = {path: checkout / "notebooks" / path.name for path in folder.glob("notebooks/*.ipynb") if shareable}
+    notebooks = {source: with_outputs(path, source) for path, source in sources.items()}
+    results, leave = checkout / "data" / "results" / profile, shutil.ignore_patterns(f"*{PRIVATE}.*", ".*")
+    for record in folder.glob("results/*/*/*/run.json"):
+        target = results / record.parent.relative_to(folder / "results")
+        if (target / record.name).exists() and read_json(target / record.name)["weights"] != read_json(record)[
+            "weights"
+        ]:
+            shutil.rmtree(target)  # scores of the old weights must not sit beside the new record
+        shutil.copytree(record.parent, target, ignore=leave, dirs_exist_ok=True)
+    if (folder / "figures").exists():
+        shutil.copytree(folder / "figures", checkout / "figures" / profile, ignore=leave, dirs_exist_ok=True)
+    for source, notebook in notebooks.items():
+        nbformat.write(notebook, source)
+    print(f"Published {profile}: results, figures and {len(notebooks)} notebooks.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m subreg_lib.study.cli", description=__doc__)
+    parser.add_argument("command", choices=["reproduce", "publish"])
+    for name, default in {
+        "profile": "demo",
+        "data": "",
+        "model": "",
+        "notebooks": "",
+        "seed": "0",
+        "settings": "",
+    }.items():
+        parser.add_argument(f"--{name}", default=default)
+    args = parser.parse_args()
+    try:
+        check_choice("profile", args.profile, PROFILES)
+        if args.command == "publish":
+            return publish(args.profile)
+        profile = PROFILES[args.profile]
+        parameters = {"data_dir": args.data or None, "seed": args.seed, "settings": args.settings or {}}
+        numbers = args.notebooks.replace(",", " ").split() or profile["notebooks"]
+        reproduce(args.profile, numbers, [args.model] if args.model else list(profile["models"]), parameters)
+    except (ValueError, OSError) as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

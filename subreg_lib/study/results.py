@@ -1,0 +1,127 @@
+"""A profile's stored results: <model>/seed<n>/<run>/ holds run.json, a CSV for each evaluation, and examples."""
+
+import json
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from subreg_lib.attribution import paths
+from subreg_lib.attribution.explanation import Explanation
+from subreg_lib.storage import CHECKOUT, atomic, home, read_json, write_json
+
+Examples: TypeAlias = dict[str, list[Explanation]]  # for each view ("original", "flip", ...), one for each image
+PRIVATE = ".private"  # in the name of a file that shows pictures which are not ours to publish
+_FORMULA = r"^([=+\-@\t\r'])"
+
+
+def output_folder(profile: str) -> Path:
+    return home() / "out" / profile
+
+
+def file_name(text: str) -> str:
+    return re.sub(r"[^\w.-]|^\.", "_", text)
+
+
+def write_csv(frame: pd.DataFrame, path: Path) -> None:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    with atomic(path) as scratch:
+        frame.replace(_FORMULA, r"'\1", regex=True).to_csv(scratch, index=False, float_format="%.5g")
+
+
+def read_csv(path: Path) -> pd.DataFrame:
+    frame = pd.read_csv(path, dtype={"image": str}, keep_default_na=False, na_values=[""])
+    return frame.replace("^'", "", regex=True)
+
+
+@dataclass(frozen=True)
+class Results:
+    folder: Path
+
+    @classmethod
+    def of(cls, profile: str) -> "Results":
+        """Your own results if you have any for this profile, and otherwise the published ones."""
+        for folder in (output_folder(profile) / "results", CHECKOUT / "data" / "results" / profile):
+            if any(folder.glob("*/*/*/run.json")):
+                return cls(folder)
+        raise FileNotFoundError(f"There are no results for {profile} yet. Run: make reproduce PROFILE={profile}")
+
+    def start(self, model: str, seed: int, run: str, record: dict[str, Any]) -> Path:
+        """A run's folder, emptied first if it holds the results of other weights."""
+        folder = self.folder / file_name(model) / f"seed{seed}" / run
+        if (folder / "run.json").exists() and read_json(folder / "run.json")["weights"] != record["weights"]:
+            shutil.rmtree(folder)
+        write_json(folder / "run.json", {"model": model, **record})
+        return folder
+
+    def models(self) -> list[str]:
+        return sorted({read_json(path)["model"] for path in self.folder.glob("*/*/*/run.json")})
+
+    def _is_current(self, folder: Path) -> bool:
+        """A run cannot be compared with a baseline other than the one it started from."""
+        record = read_json(folder / "run.json")
+        parent = folder.parent / record.get("start", "") / "run.json"
+        return "start_weights" not in record or (
+            parent.exists() and read_json(parent)["weights"] == record["start_weights"]
+        )
+
+    def stale(self) -> list[str]:
+        folders = (path.parent for path in sorted(self.folder.glob("*/*/*/run.json")))
+        return [folder.relative_to(self.folder).as_posix() for folder in folders if not self._is_current(folder)]
+
+    def _folders(self, model: str, run: str) -> list[Path]:
+        found = sorted((self.folder / file_name(model)).glob(f"seed*/{run}/run.json"))
+        return [path.parent for path in found if self._is_current(path.parent)]
+
+    def records(self, model: str, run: str) -> list[dict[str, Any]]:
+        """run.json of each seed."""
+        return [read_json(folder / "run.json") for folder in self._folders(model, run)]
+
+    def scores(self, model: str, run: str, evaluation: str) -> pd.DataFrame:
+        """One row for each image and seed; empty if that evaluation has not been run."""
+        files = [folder / f"{evaluation}.csv" for folder in self._folders(model, run)]
+        frames = [read_csv(path).assign(seed=path.parents[1].name) for path in files if path.exists()]
+        return pd.concat(frames, ignore_index=True) if frames else pd.DataFrame()
+
+    def examples(self, model: str, run: str, method: str) -> Examples:
+        """The first seed's; empty if none are stored."""
+        files = [path for folder in self._folders(model, run) for path in folder.glob(f"{method}.*npz")]
+        return read_examples(files[0]) if files else {}
+
+    def example_boxes(self, model: str, run: str) -> list[list[list[float]]]:
+        return read_json(next(path for folder in self._folders(model, run) for path in folder.glob("example_boxes.*")))
+
+    @property
+    def private(self) -> bool:
+        return any(self.folder.rglob(f"*{PRIVATE}.*"))
+
+
+def write_examples(examples: Examples, path: Path) -> None:
+    arrays: dict[str, Any] = {}
+    index: dict[str, list[dict[str, Any]]] = {}
+    for view, explanations in examples.items():
+        for number, e in enumerate(explanations):
+            fields = vars(e) | {"heatmap": e.heatmap.astype(np.float16), "path": None}
+            fields |= {f"path.{name}": value for name, value in (vars(e.path) if e.path else {}).items()}
+            arrays |= {f"{view}/{number}/{k}": v for k, v in fields.items() if isinstance(v, np.ndarray)}
+            index.setdefault(view, []).append({k: v for k, v in fields.items() if not isinstance(v, np.ndarray)})
+    with atomic(path) as scratch:
+        np.savez_compressed(scratch, index=json.dumps(index), **arrays)
+
+
+def read_examples(path: Path) -> Examples:
+    with np.load(path, allow_pickle=False) as stored:
+        arrays = dict(stored)
+
+    def restore(prefix: str, fields: dict[str, Any]) -> Explanation:
+        fields |= {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+        curves = {name.removeprefix("path."): fields.pop(name) for name in list(fields) if name.startswith("path.")}
+        restored = {"heatmap": fields["heatmap"].astype(np.float32), "path": paths.Path(**curves) if curves else None}
+        return Explanation(**fields | restored)
+
+    index = json.loads(str(arrays["index"]))
+    return {view: [restore(f"{view}/{n}/", fields) for n, fields in enumerate(rows)] for view, rows in index.items()}

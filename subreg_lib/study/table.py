@@ -1,0 +1,90 @@
+"""A table of means with intervals, and its CSV, Markdown and LaTeX forms."""
+
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pandas as pd
+from scipy import stats
+
+from subreg_lib.storage import atomic
+from subreg_lib.study.results import write_csv
+
+CI = " ci95"  # suffix of the column that holds a mean's half-width
+OURS = "this code"
+_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "λ": r"$\lambda$"}
+_LATEX |= {"±": r"$\pm$", "<": "$<$", ">": "$>$", "|": "$|$", "[": "{[}", "]": "{]}", "*": "{*}", "\n": " "}
+_LATEX |= {character: "\\" + character for character in "&%$#_{}"}
+
+
+def mean_and_interval(scores: pd.DataFrame, metric: str) -> tuple[float, float]:
+    """The mean over images (each averaged over seeds first) and the half-width of its 95% t interval."""
+    values = scores[metric].astype(float).groupby(scores.image).mean().dropna()
+    return values.mean(), values.sem() * stats.t.ppf(0.975, len(values) - 1) if len(values) > 1 else float("nan")
+
+
+def escape_latex(text: str) -> str:
+    return text.translate(str.maketrans(_LATEX))
+
+
+def escape_markdown(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|$&~])", r"\\\1", text.replace("\n", " "))
+
+
+@dataclass(frozen=True, repr=False)
+class Table:
+    name: str
+    title: str
+    frame: pd.DataFrame  # Source, Model, Method, then numbers
+    note: str
+
+    @property
+    def ours(self) -> pd.DataFrame:
+        """The rows measured here, by method."""
+        return self.frame[self.frame.Source == OURS].set_index("Method")
+
+    def only(self, *methods: str) -> "Table":
+        return replace(self, frame=self.frame[self.frame.Method.isin(methods)].dropna(axis=1, how="all"))
+
+    def __repr__(self) -> str:
+        return f"Table({self.name}, {len(self.frame)} rows)"
+
+    def _cells(self) -> pd.DataFrame:
+        def cell(row: pd.Series, column: str) -> str:
+            value, interval = row[column], row.get(column + CI)
+            if isinstance(value, str) or pd.isna(value):
+                return value if isinstance(value, str) else ""
+            if row.Source != OURS or column in ("Images", "No box", "Empty maps", "Seconds"):
+                return f"{value:.0f}" if value >= 10 else f"{value:g}"
+            return f"{value:.3f}" + ("" if pd.isna(interval) else f" ± {interval:.3f}")
+
+        columns = [column for column in self.frame if not column.endswith(CI)]
+        return pd.DataFrame([{column: cell(row, column) for column in columns} for _, row in self.frame.iterrows()])
+
+    def markdown(self) -> str:
+        body = self._cells().map(escape_markdown).to_markdown(index=False, disable_numparse=True)
+        return f"**{self.title}**\n\n{body}\n\n{escape_markdown(self.note)}\n"
+
+    _repr_markdown_ = markdown
+
+    def latex(self) -> str:
+        """Needs the booktabs and graphicx packages."""
+        cells = self._cells().map(escape_latex)
+        header, *rows = (" & ".join(row) + r" \\" for row in [list(cells.columns), *cells.to_numpy().tolist()])
+        lines = [
+            r"\begin{table}",
+            rf"\caption{{{escape_latex(f'{self.title}. {self.note}')}}}",
+            r"\resizebox{\linewidth}{!}{\begin{tabular}{lll" + "r" * (cells.shape[1] - 3) + "}",
+            *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
+            r"\end{tabular}}",
+            r"\end{table}",
+        ]
+        return "\n".join(lines) + "\n"
+
+    def write(self, folder: Path) -> list[Path]:
+        paths = [folder / f"{self.name}.{suffix}" for suffix in ("csv", "md", "tex")]
+        write_csv(self.frame, paths[0])
+        for path, text in zip(paths[1:], (self.markdown(), self.latex()), strict=True):
+            with atomic(path) as scratch:
+                scratch.write_text(text, encoding="utf-8")
+        return paths

@@ -1,0 +1,165 @@
+"""The papers' tables, from stored results. A row whose run has no results is left out."""
+
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from subreg_lib.checks import check_choice
+from subreg_lib.config import RUNS
+from subreg_lib.study.results import Results
+from subreg_lib.study.table import CI, OURS, Table, mean_and_interval
+
+SHORT_NAMES = {"deit_tiny": "DeiT-Ti", "vit_base": "ViT-B/16", "vit_large": "ViT-L/16", "resnet18.": "ResNet-18"}
+EXPLAINERS = {
+    "gradcam": "Grad-CAM",
+    "gradcam++": "Grad-CAM++",
+    "rollout": "Rollout",
+    "scorecam": "Score-CAM",
+    "grad_eclip": "Grad-ECLIP",
+    "uniform": "Uniform map",
+    "center": "Centre map",
+}
+# A header's column in the per-image scores. They are the row's own evaluation unless another is named after a colon.
+METRICS = {
+    "Accuracy": "correct:accuracy",
+    "Stability": "stability",
+    "Flip IoU": "flip_iou",
+    "First-quarter IoU": "quarter_iou",
+    "Unreached": "unreached",
+    "Area": "area",
+    "Insertion": "insertion",
+    "Deletion": "deletion",
+    "PG": "pointing_game",
+    "EPG": "epg",
+    "PG (Grad-ECLIP)": "pointing_game:grad_eclip",
+    "EPG (Grad-ECLIP)": "epg:grad_eclip",
+    "Base CH": "base_ch",
+    "Reverse CH": "reverse_ch",
+    "Zoom-in CH": "zoom_in_ch",
+    **{f"{name.title()} r": f"{name}_correlation" for name in ("flip", "rotate", "zoom")},
+    **{f"{name.title()} CH": f"{name}_base_ch" for name in ("flip", "rotate", "zoom")},
+}
+_OVERLAP = ["Accuracy", "Stability", "Flip IoU", "First-quarter IoU", "Unreached", "Area", "Insertion", "Deletion"]
+_COUNTS = ["No box", "Empty maps"]
+_FREE = ("uniform", "center")
+
+
+class Row(NamedTuple):
+    label: str
+    run: str
+    evaluation: str
+
+
+def _runs(names: str, evaluation: str = "smdl") -> list[Row]:
+    return [Row(RUNS[name]["label"], name, evaluation) for name in names.split()]
+
+
+def _explainers(methods: Any, suffix: str = "") -> list[Row]:
+    return [Row(EXPLAINERS[method], run, method + suffix) for run in ("pretrained", "baseline") for method in methods]
+
+
+def _with_mean(name: str) -> list[Row]:
+    return [*_runs(name, "gradcam"), Row(f"{RUNS[name]['label']} (mean)", name, "gradcam_mean")]
+
+
+_MAIN = _runs("baseline continued masked gc cgc subr")
+_SCORES = _runs("subr_conf subr_cons subr_colla subr_conf_cons subr_conf_colla subr_cons_colla")
+TABLES: dict[str, tuple[str, list[Row], list[str]]] = {
+    "a_table1": ("Accuracy, stability and faithfulness (paper A, Table 1)", _MAIN, [*_OVERLAP, "Seconds"]),
+    "a_table2": (
+        "Explanations on the object, by search and by Grad-ECLIP (paper A, Table 2)",
+        _MAIN + _explainers(_FREE),
+        ["PG", "EPG", "PG (Grad-ECLIP)", "EPG (Grad-ECLIP)", "Unreached", *_COUNTS],
+    ),
+    "a_table3": (
+        "The scores used in training (paper A, Table 3)",
+        [*_runs("continued"), *_SCORES, Row("All three", "subr", "smdl")],
+        [*_OVERLAP, "PG"],
+    ),
+    "a_table4": (
+        "The ranking loss's weight (paper A, Table 4)",
+        _runs("baseline continued weight_001 weight_010 weight_050 weight_100"),
+        [*_OVERLAP, "PG", "EPG"],
+    ),
+    "b_table1": (
+        "Accuracy and Grad-CAM content heatmaps (paper B, Table 1)",
+        _runs("baseline continued gc cgc linear mlp", "gradcam")
+        + [row for name in ("vpt_deep", "vpt_shallow", "vpt_shallow_cgc") for row in _with_mean(name)]
+        + _explainers(_FREE),
+        ["Accuracy", "Base CH", "Reverse CH", "Zoom-in CH", "BOR", *_COUNTS],
+    ),
+    "b_table2": (
+        "Content heatmaps of the explainers (paper B, Table 2)",
+        _explainers(EXPLAINERS),
+        ["Accuracy", "Base CH", "Uniform CH", "PG", *_COUNTS],
+    ),
+    "equivariance": (
+        "How well each map follows a flip, a quarter turn and a 1.25x zoom (paper B, Figure 1, in numbers)",
+        _explainers(EXPLAINERS, "_equivariance"),
+        ["Flip r", "Rotate r", "Zoom r", "Base CH", "Flip CH", "Rotate CH", "Zoom CH", *_COUNTS],
+    ),
+}
+
+
+def short_name(model: str) -> str:
+    return next((short for prefix, short in SHORT_NAMES.items() if model.startswith(prefix)), model)
+
+
+def _cells(results: Results, model: str, row: Row, scores: pd.DataFrame, header: str) -> dict[str, float]:
+    if header in METRICS:
+        metric, _, other = METRICS[header].partition(":")
+        if other and row.evaluation not in _FREE:
+            scores = results.scores(model, row.run, other)
+        return (
+            dict(zip((header, header + CI), mean_and_interval(scores, metric), strict=True)) if metric in scores else {}
+        )
+    if header == "Seconds":
+        return {header: round(pd.DataFrame(results.records(model, row.run)).seconds.mean())}
+    if header == "Uniform CH":  # on this row's images, which may be a subset
+        uniform = results.scores(model, row.run, "uniform")
+        return {header: uniform[uniform.image.isin(scores.image)].base_ch.mean()} if len(uniform) else {}
+    if header == "BOR":
+        return {header: scores.base_ch.mean() / scores.reverse_ch.mean() if scores.reverse_ch.any() else float("nan")}
+    return {header: scores[scores.base_ch.isna() if header == "No box" else scores.empty_map > 0].image.nunique()}
+
+
+def build(name: str, results: Results, *, only_model: str | None = None) -> Table | None:
+    """A table by name: every model's rows and the paper's, or one model's. None if we have nothing to compare."""
+    check_choice("table", name, TABLES)
+    title, rows, headers = TABLES[name]
+    found, sources, compared = [], [], set()
+    for model in [only_model] if only_model else results.models():
+        for row in rows:
+            if len(scores := results.scores(model, row.run, row.evaluation)):
+                cells = {
+                    "Source": OURS,
+                    "Model": short_name(model),
+                    "Method": row.label,
+                    "Images": scores.image.nunique(),
+                }
+                for header in headers:
+                    cells |= _cells(results, model, row, scores, header)
+                found.append(cells)
+                sources.append(scores)
+                compared.add(row)
+    if not _has_its_subject(name, compared):
+        return None
+    frame, everything = pd.DataFrame(found), pd.concat(sources)
+    searches = " and ".join(sorted(set(everything.search) - {"none"}))
+    note = (
+        f"Means with 95% intervals over the stated number of test images; accuracy is on the whole test split. "
+        f"Seeds: {everything.seed.nunique()}. Precision: {', '.join(sorted(set(everything.precision)))}."
+    ) + (f" Search: {searches}." if searches else "")
+    theirs = pd.read_csv(str(files("subreg_lib") / "papers.csv")).query("table == @name")
+    if len(theirs) and not only_model:
+        source = f"paper {name[0].upper()}"
+        frame = pd.concat([frame, theirs[theirs.columns.intersection(frame.columns)].assign(Source=source)])
+        note += f" Rows marked {source} are that paper's own figures, on its data and with its definitions."
+    return Table(name, title, frame.reset_index(drop=True), note)
+
+
+def _has_its_subject(name: str, rows: set[Row]) -> bool:
+    """An ablation needs one of its own runs, and any table more than the maps that come for free."""
+    shared = ("baseline", "continued", "subr") if name in ("a_table3", "a_table4") else ()
+    return any(row.run not in shared and row.evaluation not in _FREE for row in rows)

@@ -1,0 +1,33 @@
+import pytest
+
+import subreg_lib as sr
+from subreg_lib.models.runtime import own_random_state
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _scratch_home(tmp_path_factory):
+    """No test reads or writes the checkout's data folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SUBREG_HOME", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def data():
+    return sr.load_dataset("smoke")
+
+
+@pytest.fixture(scope="session")
+def config():
+    return sr.Config.from_profile("smoke", precision="float32")
+
+
+@pytest.fixture(scope="session")
+def start(config):
+    with own_random_state(0):
+        return sr.load_model(config.model, **config.model_options)
+
+
+@pytest.fixture(scope="session")
+def baseline(start, data):
+    return sr.train(start, data, "baseline", sr.Config.from_profile("smoke", "baseline", precision="float32"))

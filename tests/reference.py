@@ -1,0 +1,133 @@
+"""Slow, plain twins of the fast paths, written straight from the papers. They share no code with subreg_lib."""
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+
+def black(model):
+    cfg = model.pretrained_cfg
+    return (-torch.tensor(cfg["mean"], dtype=torch.float64) / torch.tensor(cfg["std"], dtype=torch.float64))[
+        :, None, None
+    ]
+
+
+def psi(model, image, regions, subsets, target, weights=(1, 1, 1)):
+    """Eqs. 1-4 for a list of subsets, as one batch of kept and one of removed views: score, kept p, removed p."""
+    masks = torch.stack([torch.isin(regions, torch.tensor(subset, dtype=torch.long)) for subset in subsets])[:, None]
+    fill = black(model).to(image)
+    kept = model(torch.where(masks, image, fill))
+    removed = model(torch.where(masks, fill, image))
+    consistency = kept.softmax(1)[:, target]
+    confidence = 1 - kept.shape[1] / (kept.exp() + 1).sum(1)
+    left = removed.softmax(1)[:, target]
+    return weights[0] * consistency + weights[1] * confidence + weights[2] * (1 - left), consistency, left
+
+
+@torch.no_grad()
+def search(model, image, regions, target, weights=(1, 1, 1), stop_at=None):
+    """Greedy: the order, and the kept and removed probability after each pick."""
+    order, kept, removed = [], [], []
+    remaining = regions.unique().tolist()
+    while remaining and not (stop_at is not None and kept and kept[-1] >= stop_at):
+        score, consistency, left = psi(model, image, regions, [[*order, r] for r in remaining], target, weights)
+        best = int(score.argmax())
+        order.append(remaining.pop(best))
+        kept.append(float(consistency[best]))
+        removed.append(float(left[best]))
+    return order, kept, removed
+
+
+def ranking_terms(
+    model, image, regions, label, weights=(1, 1, 1), margin=0.05, threshold=0.7, min_confidence=0.8, max_area=0.5
+):
+    """Algorithm 1 for one sample. Yields Eq. 7 a greedy step at a time, so that a caller can free each graph."""
+    with torch.no_grad():
+        probability, predicted = model(image[None])[0].softmax(0).max(0)
+    order, kept, _ = search(model, image, regions, int(predicted), weights, threshold)
+    area = torch.isin(regions, torch.tensor(order)).double().mean()
+    if predicted != label or probability <= min_confidence or area >= max_area or kept[-1] < threshold:
+        return
+    image, regions = image.flip(-1), regions.flip(-1)
+    everything = regions.unique().tolist()
+    n, k = len(everything), len(order)
+    for i, pick in enumerate(order):
+        rivals = [r for r in everything if r not in order[: i + 1]]
+        score, consistency, _ = psi(model, image, regions, [[*order[:i], r] for r in [pick, *rivals]], label, weights)
+        term = (score[1:] - score[0] + margin).relu().sum() / ((2 * n - k - 1) * k / 2)  # Eq. 5
+        yield term + (threshold - consistency[0] + margin).relu() if i == k - 1 else term  # Eq. 6
+
+
+def ranking_loss(model, images, regions, labels, **settings):
+    samples = zip(images, regions, labels.tolist(), strict=True)
+    return sum(term for sample in samples for term in ranking_terms(model, *sample, **settings)) / len(images)
+
+
+def training_cam(model, images, targets=None, pooled=False):
+    """A plain double backward: the stock forward pass, with unfused attention throughout. Maps and logits."""
+    seen = []
+    with model.blocks[-1].norm1.register_forward_hook(lambda m, x, y: seen.append(y)), sdpa_kernel(SDPBackend.MATH):
+        logits = model(images)
+    targets = logits.argmax(1) if targets is None else targets
+    (gradient,) = torch.autograd.grad(logits[range(len(images)), targets].sum(), seen[0], create_graph=True)
+    a, g = seen[0][:, model.num_prefix_tokens :], gradient[:, model.num_prefix_tokens :]
+    cam = (a * (g.mean(1, keepdim=True) if pooled else g)).sum(2).relu()
+    return cam.unflatten(1, (images.shape[2] // model.patch_embed.patch_size[0], -1)), logits
+
+
+def gc_loss(model, images, labels, composite, quadrants, pooled=False):
+    """GC for given composites, on a model built with dynamic_img_size. The penalty and the logits."""
+    single, logits = training_cam(model, images, labels, pooled)
+    whole, _ = training_cam(model, composite, labels, pooled)
+    h, w = single.shape[1:]
+    total = 0
+    for small, large, quadrant in zip(single, whole, quadrants, strict=True):
+        row, column = divmod(int(quadrant), 2)
+        placed = F.pad(small, (column * w, (1 - column) * w, row * h, (1 - row) * h))
+        difference = (large / large.sum().clamp(min=1e-8) - placed / placed.sum().clamp(min=1e-8)).abs()
+        total = total + difference.mean() * difference.numel() / 196
+    return total / len(images), logits
+
+
+def cgc_loss(model, images, transform, temperature=0.5, pooled=False):
+    """CGC for a given transform of images and maps. The penalty and both views' logits."""
+    maps, logits = training_cam(model, images, None, pooled)
+    q, crop_logits = training_cam(model, transform(images), logits.argmax(1), pooled)
+    q, k = ([m.flatten() / m.norm().clamp(min=1e-8) for m in x] for x in (q, transform(maps[:, None])))
+    total = 0
+    for i in range(len(q)):
+        similarities = torch.stack([q[i] @ k[i], *(q[i] @ q[j] for j in range(len(q)) if j != i)]) / temperature
+        total = total - similarities.log_softmax(0)[0]
+    return total / len(q), logits, crop_logits
+
+
+def _attention(block, x):
+    attn = block.attn
+    q, k, v = attn.qkv(block.norm1(x)).unflatten(2, (3, attn.num_heads, -1)).permute(2, 0, 3, 1, 4)
+    q, k = attn.q_norm(q), attn.k_norm(k)
+    return (q @ k.mT * attn.scale).softmax(-1), q, k, v
+
+
+@torch.no_grad()
+def rollout(model, images, fuse=torch.mean, discard=0.0):
+    x = model.norm_pre(model._pos_embed(model.patch_embed(images)))
+    identity = joint = torch.eye(x.shape[1])
+    for block in model.blocks:
+        attention = fuse(_attention(block, x)[0], 1)
+        for matrix in attention:
+            matrix.view(-1)[matrix.flatten().argsort()[: int(discard * matrix.numel())]] = 0
+        mixed = (attention + identity) / 2
+        joint, x = mixed / mixed.sum(-1, keepdim=True) @ joint, block(x)
+    return joint[:, 0, model.num_prefix_tokens :]
+
+
+def grad_eclip(model, image, target):
+    x = model.blocks[:-1](model.norm_pre(model._pos_embed(model.patch_embed(image[None]))))
+    block, prefix = model.blocks[-1], model.num_prefix_tokens
+    attention, q, k, v = _attention(block, x)
+    output, q, k, v = (heads.transpose(1, 2).flatten(2) for heads in (attention @ v, q, k, v))
+    x = x + block.ls1(block.attn.proj(output))
+    logits = model.forward_head(model.norm(x + block.ls2(block.mlp(block.norm2(x)))))
+    w = torch.autograd.grad(logits[0, target], output)[0][0, 0]
+    s = F.cosine_similarity(q[0, :1], k[0, prefix:])
+    return ((s - s.min()) / (s.max() - s.min()) * (v[0, prefix:] @ w)).relu().detach()

@@ -1,0 +1,40 @@
+"""Real steps with each paper's real checkpoints, on a few photographs. Slow: run with `pytest -m slow`."""
+
+from dataclasses import replace
+
+import pytest
+
+import subreg_lib as sr
+from subreg_lib.config import PROFILES
+from subreg_lib.study import Study
+from tests import toys
+
+RUNS = {"imagenet100": ["baseline", "subr", "cgc", "gc"], "cub200": ["baseline", "cgc", "vpt_deep", "vpt_shallow_cgc"]}
+FEW_STEPS = {"epochs": 1, "batch_size": 2, "grid": 2, "search_limit": 1, "dense_limit": 2, "gc_shrink": True}
+OPEN_GATE = {"min_confidence": 0.0, "threshold": 0.0, "max_area": 1.0}
+
+
+def few_images(profile):
+    if profile == "cub200":
+        data = sr.load_dataset(toys.samples("cub20"), classes=2)
+        return replace(data, train=data.train.spread(2), val=data.val.spread(1), test=data.test.spread(2))
+    data = sr.load_dataset(profile, toys.samples("imagenet_val200"))
+    if profile == "imagenet1k":
+        return replace(data, test=data.test.spread(2))
+    data = data.keep_classes(data.classes[:2])  # the sample has no training split; nothing is scored for the record
+    return replace(data, train=data.test.spread(2), val=data.test.spread(1), test=data.test.spread(2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("profile", "model"), [(name, model) for name in (*RUNS, "imagenet1k") for model in PROFILES[name]["models"]]
+)
+def test_a_paper_profile_takes_real_steps(profile, model):
+    study = Study(profile, model=model, **FEW_STEPS, **OPEN_GATE)
+    study.data = few_images(profile)
+    for name in RUNS.get(profile, ["pretrained"]):
+        run = study.train(name)
+        assert name == "pretrained" or run.history.gradient_norm[1] > 0
+        assert study.box_scores(run, "gradcam").base_ch.between(0, 1).all()
+        if name == "subr":
+            assert study.search_scores(run).insertion.between(0, 1).all()

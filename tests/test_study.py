@@ -1,0 +1,85 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import subreg_lib as sr
+from subreg_lib.study import Results, Study, cli, open_study, plots, tables
+from subreg_lib.study.results import read_csv, read_examples, write_csv, write_examples
+from subreg_lib.study.table import Table, mean_and_interval
+from tests import toys
+
+
+@pytest.fixture(autouse=True)
+def _own_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("SUBREG_HOME", str(tmp_path / "home"))
+
+
+def test_intervals_are_over_images_with_seeds_averaged_first():
+    scores = pd.DataFrame({"image": list("abcabcd"), "x": [0, 1, 2, 2, 3, 4, np.nan]})
+    assert mean_and_interval(scores, "x") == pytest.approx((2, 4.302653 / 3**0.5))
+
+
+def test_a_table_holds_the_stored_means_beside_the_papers():
+    study = Study("smoke")
+    rows = study.score(run := study.train("baseline"))
+    table = tables.build("a_table1", Results.of("smoke"))
+    ours = table.ours.loc["Baseline"]
+    assert (ours.Images, ours.Accuracy) == (4, study.accuracy(run))
+    assert (ours.Insertion, ours.Stability) == pytest.approx((rows.insertion.mean(), rows.stability.mean()), abs=1e-4)
+    assert table.frame.Source.tolist() == ["this code"] + ["paper A"] * 8
+    assert tables.build("a_table3", study.results) is None
+
+
+def test_results_of_a_replaced_baseline_are_left_out():
+    study = Study("smoke")
+    study.search_scores(study.train("continued"))
+    assert len(study.results.scores(study.config.model, "continued", "smdl")) == 4
+    study.search_scores(study.train("baseline"))
+    study.train("baseline", epochs=1)
+    assert study.results.stale() == ["vit_tiny_patch16_224/seed0/continued"]
+    assert tables.build("a_table1", study.results) is None
+
+
+def test_users_text_stays_text(tmp_path):
+    text = r"=cmd|'a_b' & $x$ <b> \input"
+    table = Table(
+        "t", "Title", pd.DataFrame({"Source": ["this code"], "Model": [text], "Method": ["m"], "X": [-0.5]}), ""
+    )
+    assert r"=cmd\|'a\_b' \& \$x\$ \<b\> \\input" in table.markdown()
+    assert r"=cmd$|$'a\_b' \& \$x\$ $<$b$>$ \textbackslash{}input & m & -0.500 \\" in table.latex()
+    assert f",'{text},m,-0.5" in table.write(tmp_path)[0].read_text()
+    frame = pd.DataFrame({"image": [text, "'quoted", "NA", "007"], "x": [1.0, np.nan, 3, 4]})
+    write_csv(frame, tmp_path / "rows.csv")
+    pd.testing.assert_frame_equal(read_csv(tmp_path / "rows.csv"), frame)
+
+
+def test_examples_come_back_as_they_were_stored(tmp_path):
+    model, image = toys.vit(), toys.pictures(1)[0]
+    examples = {"original": [sr.explain(model, image, method=method) for method in ("smdl", "rollout")]}
+    write_examples(examples, tmp_path / "examples.npz")
+    for before, after in zip(examples["original"], read_examples(tmp_path / "examples.npz")["original"], strict=True):
+        assert (repr(after), after.insertion) == (repr(before), before.insertion)
+        assert np.array_equal(after.picture, before.picture)
+        np.testing.assert_allclose(after.heatmap, before.heatmap, atol=1e-3)
+
+
+@pytest.mark.parametrize("own_data", [False, True])
+def test_publishing_leaves_your_pictures_behind(data, tmp_path, own_data):
+    study = Study("smoke", **({"dataset": str(data.train.root)} if own_data else {}))
+    run = study.train("baseline")
+    study.accuracy(run)
+    study.show(plots.mirror_comparison({r"$\oops{$": study.examples(run)}), "pictures")
+    study.show(plots.histories({r"$\oops{$": run.history}, ["loss"]), "curves")
+    cli.publish("smoke", tmp_path / "checkout")
+    published = {path.name for path in (tmp_path / "checkout").rglob("*") if path.is_file()}
+    pictures = set() if own_data else {"pictures.jpg", "smdl.npz", "example_boxes.json"}
+    assert published == {"run.json", "accuracy.csv", "curves.png"} | pictures
+
+
+@pytest.mark.parametrize(
+    ("seed", "settings", "message"),
+    [("0,1,2", {}, "Bad setting seed"), (0, "epochs=3", "must be a mapping"), (0, "{epoch: 3}", "Unknown setting")],
+)
+def test_text_that_cannot_be_converted_is_refused(seed, settings, message):
+    with pytest.raises(ValueError, match=message):
+        open_study("smoke", None, None, seed, settings)
