@@ -20,15 +20,15 @@ install: .venv/installed  ## create .venv (every other target does this when nee
 	touch $@
 
 demo: install  ## baseline, controls and ranking loss on drawn birds, then the table and figures
-	$(CLI) reproduce --profile demo --notebooks '01 02 03 11'
+	@$(CLI) reproduce --profile demo --notebooks '01 02 03 11'
 	@cat "$${SUBREG_HOME:-data}/out/demo/figures/a_table1.md"
 
 reproduce: install  ## all of a profile's notebooks: PROFILE= DATA= MODEL= NOTEBOOKS= SEED= SETTINGS=
-	$(CLI) reproduce --profile "$$PROFILE" --data "$$DATA" --model "$$MODEL" --notebooks "$$NOTEBOOKS" \
+	@$(CLI) reproduce --profile "$$PROFILE" --data "$$DATA" --model "$$MODEL" --notebooks "$$NOTEBOOKS" \
 		--seed "$$SEED" --settings "$$SETTINGS"
 
 publish: install  ## copy PROFILE's results and figures (for demo, also the notebooks) over the committed ones
-	$(CLI) publish --profile "$$PROFILE"
+	@$(CLI) publish --profile "$$PROFILE"
 
 lab: install  ## open the tour in JupyterLab
 	$(BIN)/jupyter lab notebooks/00_tour.ipynb

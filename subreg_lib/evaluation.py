@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path as FilePath
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from subreg_lib.attribution.cam import or_predicted
 from subreg_lib.attribution.dense import MapFunction, check_method, dense_maps
 from subreg_lib.attribution.explain import method_name
 from subreg_lib.attribution.paths import THRESHOLD, Path, rank_pixels, trace
@@ -25,12 +27,13 @@ from subreg_lib.models.loading import model_digest
 from subreg_lib.models.preprocessing import preprocessing_of
 from subreg_lib.models.runtime import Classifier, inference, own_random_state, placement, resolve_precision
 from subreg_lib.progress import progress
-from subreg_lib.shapes import Images, LabelMaps, Labels, Maps
+from subreg_lib.shapes import Images, LabelMaps, Labels, Logits, Maps
 from subreg_lib.storage import digest, read_json, write_json
 
 VERSION = 1  # raise when a stored row would come out differently
 METRICS = ("overlap", "faithfulness", "boxes", "equivariance")
 CPU_BATCH, GPU_BATCH = 10, 64
+Row = dict[str, float]
 
 
 class Batch(NamedTuple):
@@ -59,83 +62,84 @@ class _Scorer:
     lenient_pointing: bool
     options: dict[str, Any]
 
-    def _explain(
-        self, net: Classifier, images: Images, targets: Labels, regions: LabelMaps | None
-    ) -> tuple[Maps, list[Path]]:
-        """Heat maps, and the paths if they come free with them."""
-        if regions is None:
-            return dense_maps(net, images, targets, self.method, **self.options)[0].cpu(), []
-        paths = greedy_search(Views(net, images, regions, self.fill), targets)
-        return torch.stack([torch.from_numpy(path.heatmap()) for path in paths]), paths
-
     def _regions(self, net: Classifier, images: Images) -> LabelMaps | None:
         return label_maps(net.model, images, self.regions, self.grid) if self.method == "smdl" else None
 
-    def _trace(self, net: Classifier, images: Images, targets: Labels, maps: Maps, deletion: bool) -> list[Path]:
+    def _explain(
+        self, net: Classifier, images: Images, targets: Labels, regions: LabelMaps | None, *, whole: bool
+    ) -> tuple[Maps, list[Path]]:
+        """Heat maps, and a search's paths. Unless `whole`, a search stops where overlap does, and has no maps."""
+        if regions is None:
+            return dense_maps(net, images, targets, self.method, **self.options)[0].cpu(), []
+        views = Views(net, images, regions, self.fill)
+        paths = greedy_search(views, targets, stop_at=None if whole else self.threshold, min_area=QUARTER)
+        return torch.from_numpy(np.array([path.heatmap() for path in paths if whole])), paths
+
+    def _trace(self, net: Classifier, images: Images, targets: Labels, maps: Maps, *, deletion: bool) -> list[Path]:
         """A dense map's curves, in as many steps as the search would have regions."""
         named = isinstance(self.regions, str)
-        steps = grid_side(images, self.grid) ** 2 if named else len(torch.as_tensor(self.regions).unique())
+        steps = (
+            grid_side(images, self.grid) ** 2 if named else len(label_maps(net.model, images, self.regions)[0].unique())
+        )
         return trace(Views(net, images, rank_pixels(maps, steps), self.fill), targets, deletion=deletion)
 
-    def _until_selected(
-        self, net: Classifier, images: Images, targets: Labels, regions: LabelMaps | None
-    ) -> list[Path]:
-        """Paths that go as far as the overlap metrics read."""
-        if regions is None:
-            return self._trace(net, images, targets, self._explain(net, images, targets, None)[0], deletion=False)
-        return greedy_search(Views(net, images, regions, self.fill), targets, stop_at=self.threshold, min_area=QUARTER)
-
-    def __call__(
-        self, net: Classifier, images: Images, targets: Labels, boxes: Sequence[Tensor]
-    ) -> list[dict[str, float]]:
-        rows: list[dict[str, float]] = [{} for _ in images]
-        regions = self._regions(net, images)
-        paths: list[Path] = []
-        if set(self.metrics) - {"overlap"}:
-            maps, paths = self._explain(net, images, targets, regions)
-            if not paths and {"faithfulness", "overlap"} & set(self.metrics):
-                paths = self._trace(net, images, targets, maps, "faithfulness" in self.metrics)
-        if "overlap" in self.metrics:
-            paths = paths or self._until_selected(net, images, targets, regions)
-            # The label map is flipped with the image, so that the two searches choose among the same regions.
-            mirrored = self._until_selected(
-                net, images.flip(-1), targets, None if regions is None else regions.flip(-1)
-            )
-            for row, path, other in zip(rows, paths, mirrored, strict=True):
-                row |= overlap_scores(path, other, self.threshold)
-        if "faithfulness" in self.metrics:
-            for row, path in zip(rows, paths, strict=True):
-                row |= {"insertion": path.insertion(), "deletion": path.deletion()}
-        if "boxes" in self.metrics:
-            for row, heatmap, own in zip(rows, maps, boxes, strict=True):
-                row |= box_scores(heatmap, own, lenient=self.lenient_pointing)
-        if "equivariance" in self.metrics:
-            masks = torch.stack([box_mask(own, images.shape[-2:]) for own in boxes])
-            for name, transform in TRANSFORMS.items():
-                with torch.autocast(net.device.type, enabled=False):
-                    moved, expected = transform(images), transform(torch.stack([maps, masks], 1))
-                flipped = regions.flip(-1) if regions is not None and name == "flip" else self._regions(net, moved)
-                actual, _ = self._explain(net, moved, targets, flipped)
-                for row, heatmap, (moved_map, moved_mask) in zip(rows, actual, expected, strict=True):
-                    row[f"{name}_correlation"] = correlation(heatmap, moved_map)
-                    row[f"{name}_base_ch"] = energy_inside(heatmap, moved_mask)
+    def _equivariance(
+        self, net: Classifier, batch: Batch, targets: Labels, regions: LabelMaps | None, maps: Maps
+    ) -> list[Row]:
+        rows: list[Row] = [{} for _ in maps]
+        masks = torch.stack([box_mask(own, maps.shape[1:]) for own in batch.boxes])
+        for name, transform in TRANSFORMS.items():
+            with torch.autocast(net.device.type, enabled=False):
+                moved, expected = transform(batch.images), transform(torch.stack([maps, masks], 1))
+            cut = _flipped(regions) if name == "flip" else self._regions(net, moved)
+            actual, _ = self._explain(net, moved, targets, cut, whole=True)
+            for row, heatmap, (moved_map, moved_mask) in zip(rows, actual, expected, strict=True):
+                row[f"{name}_correlation"] = correlation(heatmap, moved_map)
+                row[f"{name}_base_ch"] = energy_inside(heatmap, moved_mask)
         return rows
+
+    def __call__(self, net: Classifier, batch: Batch, targets: Labels | None) -> tuple[Logits, list[list[Row]]]:
+        """The logits, and for each metric group a row for each image."""
+        images, wanted = batch.images, set(self.metrics)
+        if not wanted:
+            return net.predict(images), []
+        if (regions := self._regions(net, images)) is None:  # the explainer's own forward pass gives the logits
+            maps, logits = dense_maps(net, images, targets, self.method, **self.options)
+            maps, targets = maps.cpu(), or_predicted(targets, logits)
+            curves = wanted & {"overlap", "faithfulness"}
+            paths = self._trace(net, images, targets, maps, deletion="faithfulness" in wanted) if curves else []
+        else:
+            targets = or_predicted(targets, logits := net.predict(images))
+            maps, paths = self._explain(net, images, targets, regions, whole=wanted != {"overlap"})
+
+        groups = []
+        if "overlap" in wanted:
+            other_maps, others = self._explain(net, images.flip(-1), targets, _flipped(regions), whole=False)
+            others = others or self._trace(net, images.flip(-1), targets, other_maps, deletion=False)
+            groups.append([overlap_scores(a, b, self.threshold) for a, b in zip(paths, others, strict=True)])
+        if "faithfulness" in wanted:
+            groups.append([{"insertion": path.insertion(), "deletion": path.deletion()} for path in paths])
+        if "boxes" in wanted:
+            pairs = zip(maps, batch.boxes, strict=True)
+            groups.append([box_scores(heatmap, own, lenient=self.lenient_pointing) for heatmap, own in pairs])
+        if "equivariance" in wanted:
+            groups.append(self._equivariance(net, batch, targets, regions, maps))
+        return logits, groups
+
+
+def _flipped(regions: LabelMaps | None) -> LabelMaps | None:
+    """A label map is flipped with its image, so that both searches choose among the same regions."""
+    return None if regions is None else regions.flip(-1)
 
 
 def _rows(net: Classifier, part: ImageSet, scorer: _Scorer, target: str) -> list[dict[str, Any]]:
-    images, _, boxes = load_batch(net.model, part)
-    logits = net.predict(images)
-    outputs = output_indices(net.model, part.classes, logits.shape[1])
-    labels = [outputs[record.label] for record in part.records]
+    batch = load_batch(net.model, part)
+    labels = batch.labels.new_tensor(output_indices(net.model, part.classes, net.outputs(batch.images)))[batch.labels]
+    logits, groups = scorer(net, batch, labels if target == "true" else None)
     probability, predicted = logits.softmax(1).max(1)
-    targets = predicted if target == "predicted" else predicted.new_tensor(labels)
-    scores = scorer(net, images, targets, boxes) if scorer.metrics else [{}] * len(part)
-    return [
-        {"image": record.name, "label": label, "predicted": guess, "correct": guess == label, "probability": p, **row}
-        for record, label, guess, p, row in zip(
-            part.records, labels, predicted.tolist(), probability.tolist(), scores, strict=True
-        )
-    ]
+    columns = {"label": labels, "predicted": predicted, "correct": predicted == labels, "probability": probability}
+    basics = pd.DataFrame({"image": [r.name for r in part.records], **{k: v.tolist() for k, v in columns.items()}})
+    return pd.concat([basics, *map(pd.DataFrame, groups)], axis=1).to_dict("records")
 
 
 def evaluate(

@@ -13,7 +13,7 @@ from subreg_lib.checks import check_choice, check_range
 from subreg_lib.models import vit
 from subreg_lib.models.prompts import prompt_layout
 from subreg_lib.models.runtime import Classifier, at_least_float32
-from subreg_lib.shapes import Images, Labels, Maps
+from subreg_lib.shapes import Images, Labels, Logits, Maps
 
 
 def _listen(hooks: ExitStack, modules: list[Any]) -> list[Tensor]:
@@ -34,7 +34,7 @@ def _attentions(net: Classifier, purpose: str) -> list[Any]:
 
 def rollout(
     net: Classifier, images: Images, targets: Labels | None, head_fusion: str = "mean", discard: float = 0.0
-) -> tuple[Maps, Labels]:
+) -> tuple[Maps, Logits]:
     """Attention rollout (Abnar and Zuidema, 2020): the class token's row of the product of (attention + I) / 2.
 
     `discard` zeroes that share of each block's weakest attention. The map is the same for every class.
@@ -46,7 +46,7 @@ def rollout(
     with ExitStack() as hooks:
         queries, keys = (_listen(hooks, [getattr(a, name) for a in attentions]) for name in ("q_norm", "k_norm"))
         # Discarding ranks a block's whole attention matrix, so it cannot take the last block's shortcut.
-        _, targets = target_sum((Classifier(net.model) if discard else net)(images), targets)
+        logits = (Classifier(net.model) if discard else net)(images)
 
     flow = keys[0].new_zeros(len(images), 1, keys[0].shape[2])
     flow[..., layout.readout] = 1
@@ -59,10 +59,10 @@ def rollout(
         flow = flow[..., :rows] @ (attention / attention.sum(-1, keepdim=True))
         if deep:  # these prompts were new at this block, so nothing flows into them
             flow[..., layout.prompts] = 0
-    return flow[:, 0, layout.patches].unflatten(1, layout.grid), targets
+    return flow[:, 0, layout.patches].unflatten(1, layout.grid), logits
 
 
-def grad_eclip(net: Classifier, images: Images, targets: Labels | None) -> tuple[Maps, Labels]:
+def grad_eclip(net: Classifier, images: Images, targets: Labels | None) -> tuple[Maps, Logits]:
     """Grad-ECLIP (Zhao et al., 2024) at the last block: relu(s_i * w . v_i).
 
     w is the gradient at the class token's attention output, and s_i the min-max of cos(q_cls, k_i) over the patches.
@@ -79,11 +79,11 @@ def grad_eclip(net: Classifier, images: Images, targets: Labels | None) -> tuple
 
         hooks.enter_context(attention.norm.register_forward_pre_hook(start_graph))
         heard = _listen(hooks, [attention.qkv, attention.q_norm, attention.k_norm])
-        total, targets = target_sum(net(images), targets)
+        total = target_sum(logits := net(images), targets)
         w = at_least_float32(torch.autograd.grad(total, outputs[0])[0][:, layout.readout]).sum(1, keepdim=True)
 
     q, k = (rearrange(x, "b h t d -> b t (h d)") for x in heard[1:])
     v = heard[0].chunk(3, dim=-1)[2]
     similarity = F.cosine_similarity(q[:, layout.readout].mean(1, keepdim=True), k[:, layout.patches], dim=-1)
     relevance = (w * v[:, layout.patches]).sum(-1)
-    return (min_max(similarity.unflatten(1, layout.grid)) * relevance.unflatten(1, layout.grid)).relu(), targets
+    return (min_max(similarity.unflatten(1, layout.grid)) * relevance.unflatten(1, layout.grid)).relu(), logits.detach()

@@ -19,13 +19,15 @@ class Activations(NamedTuple):
     values: Tensor  # A: (batch, channel, rows, columns) at the CAM layer
     gradients: Tensor  # d logit / dA
     logits: Logits
-    targets: Labels
 
 
-def target_sum(logits: Logits, targets: Labels | None) -> tuple[Tensor, Labels]:
-    """The sum of the targets' logits, whose gradient is each image's own; by default of the predicted classes."""
-    targets = logits.argmax(1) if targets is None else targets
-    return logits.gather(1, targets[:, None]).sum(), targets
+def or_predicted(targets: Labels | None, logits: Logits) -> Labels:
+    return logits.argmax(1) if targets is None else targets
+
+
+def target_sum(logits: Logits, targets: Labels | None) -> Tensor:
+    """The sum of the targets' logits, whose gradient is each image's own."""
+    return logits.gather(1, or_predicted(targets, logits)[:, None]).sum()
 
 
 def _last_feature_map(net: Classifier, images: Images) -> nn.Module:
@@ -89,11 +91,10 @@ def activations(
             return seen[-1].clone()  # the next layer may work in place
 
         logits = _tapped(net, images, tap)
-        total, targets = target_sum(logits, targets)
-        (gradients,) = torch.autograd.grad(total, seen[-1], create_graph=differentiable)
+        (gradients,) = torch.autograd.grad(target_sum(logits, targets), seen[-1], create_graph=differentiable)
     values, logits = (seen[-1], logits) if differentiable else (seen[-1].detach(), logits.detach())
     grids = _as_grid(net.model, images, values, prompt_mean), _as_grid(net.model, images, gradients)
-    return Activations(*grids, logits, targets)
+    return Activations(*grids, logits)
 
 
 def gradient_cam(found: Activations, *, pooled: bool = True) -> Maps:
@@ -102,33 +103,33 @@ def gradient_cam(found: Activations, *, pooled: bool = True) -> Maps:
     return (weights * found.values).sum(1).relu()
 
 
-def gradcam(net: Classifier, images: Images, targets: Labels | None, prompt_mean: bool = False) -> tuple[Maps, Labels]:
+def gradcam(net: Classifier, images: Images, targets: Labels | None, prompt_mean: bool = False) -> tuple[Maps, Logits]:
     """Grad-CAM (Selvaraju et al., 2017)."""
     found = activations(net, images, targets, prompt_mean=prompt_mean)
-    return gradient_cam(found), found.targets
+    return gradient_cam(found), found.logits
 
 
 def gradcam_plus_plus(
     net: Classifier, images: Images, targets: Labels | None, prompt_mean: bool = False
-) -> tuple[Maps, Labels]:
+) -> tuple[Maps, Logits]:
     """Grad-CAM++ (Chattopadhay et al., 2018): w_c = sum_ij relu(g) g^2 / (2 g^2 + g^3 sum_ij A)."""
-    values, g, _, targets = activations(net, images, targets, prompt_mean=prompt_mean)
+    values, g, logits = activations(net, images, targets, prompt_mean=prompt_mean)
     # The 1e-6 is pytorch-grad-cam's. A ViT's gradients are small enough for it to shape the map.
     denominator = 2 * g**2 + values.sum((2, 3), keepdim=True) * g**3 + 1e-6
     weights = (g.relu() * g**2 / denominator).nan_to_num(0, 0, 0).sum((2, 3), keepdim=True)
-    return (weights * values).sum(1).relu(), targets
+    return (weights * values).sum(1).relu(), logits
 
 
-def scorecam(net: Classifier, images: Images, targets: Labels | None, prompt_mean: bool = False) -> tuple[Maps, Labels]:
+def scorecam(net: Classifier, images: Images, targets: Labels | None, prompt_mean: bool = False) -> tuple[Maps, Logits]:
     """Score-CAM (Wang et al., 2020): w is the softmax over channels of the logit of the image masked by each one."""
-    values, _, _, targets = activations(net, images, targets, prompt_mean=prompt_mean)
+    values, _, logits = activations(net, images, targets, prompt_mean=prompt_mean)
     scores = []
-    for image, channels, target in zip(images.to(net.device), values, targets, strict=True):
+    for image, channels, target in zip(images.to(net.device), values, or_predicted(targets, logits), strict=True):
         for part in channels.split(net.chunk(images)):
             masks = F.interpolate(part[None], image.shape[-2:], mode="bilinear", align_corners=True)[0]
             scores.append(net(image * min_max(masks)[:, None])[:, target])
     weights = torch.cat(scores).view(len(images), -1, 1, 1).softmax(1)
-    return (weights * values).sum(1).relu(), targets
+    return (weights * values).sum(1).relu(), logits
 
 
 def min_max(maps: Tensor) -> Tensor:

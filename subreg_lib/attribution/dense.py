@@ -10,29 +10,25 @@ import torch.nn.functional as F
 from subreg_lib.attribution import attention, cam
 from subreg_lib.checks import check_choice
 from subreg_lib.models.runtime import Classifier, check_finite, placement
-from subreg_lib.shapes import Images, Labels, Maps
+from subreg_lib.shapes import Images, Labels, Logits, Maps
 
 # Your own explainer: (model, images, targets) -> maps of any size.
 MapFunction: TypeAlias = Callable[[Any, Images, Labels], Any]
 
 
-def _targets(net: Classifier, images: Images, targets: Labels | None) -> Labels:
-    return net.predict(images).argmax(1) if targets is None else targets
-
-
-def uniform(net: Classifier, images: Images, targets: Labels | None) -> tuple[Maps, Labels]:
+def uniform(net: Classifier, images: Images, targets: Labels | None) -> tuple[Maps, Logits]:
     """The same heat everywhere: what a box metric gives for nothing."""
-    return torch.ones_like(images[:, 0]), _targets(net, images, targets)
+    return torch.ones_like(images[:, 0]), net(images)
 
 
-def center(net: Classifier, images: Images, targets: Labels | None) -> tuple[Maps, Labels]:
+def center(net: Classifier, images: Images, targets: Labels | None) -> tuple[Maps, Logits]:
     """A Gaussian whose deviation is a quarter of the side: what the photographers' habits give."""
     y, x = ((2 * torch.arange(side) + 1 - side) / side for side in images.shape[-2:])
-    return (-2 * (y[:, None] ** 2 + x**2)).exp().expand(len(images), -1, -1), _targets(net, images, targets)
+    return (-2 * (y[:, None] ** 2 + x**2)).exp().expand(len(images), -1, -1), net(images)
 
 
 # Each explainer, and how its maps are brought to [0, 1]. The CAMs lose their minimum, as in pytorch-grad-cam.
-EXPLAINERS: dict[str, tuple[Callable[..., tuple[Maps, Labels]], Callable[[Maps], Maps]]] = {
+EXPLAINERS: dict[str, tuple[Callable[..., tuple[Maps, Logits]], Callable[[Maps], Maps]]] = {
     "gradcam": (cam.gradcam, cam.min_max),
     "gradcam++": (cam.gradcam_plus_plus, cam.min_max),
     "scorecam": (cam.scorecam, cam.min_max),
@@ -55,24 +51,24 @@ def check_method(method: str | MapFunction, options: dict[str, Any]) -> None:
         )
 
 
-def _own(function: MapFunction) -> Callable[..., tuple[Maps, Labels]]:
-    def explainer(net: Classifier, images: Images, targets: Labels | None) -> tuple[Maps, Labels]:
-        targets = _targets(net, images, targets)
+def _own(function: MapFunction) -> Callable[..., tuple[Maps, Logits]]:
+    def explainer(net: Classifier, images: Images, targets: Labels | None) -> tuple[Maps, Logits]:
+        targets = cam.or_predicted(targets, logits := net(images))
         # The user's code gets the user's model, at its own precision.
         with torch.enable_grad(), torch.autocast(net.device.type, enabled=False):
             maps = function(net.original, images.to(*placement(net.original), copy=True), targets)
         maps = torch.as_tensor(maps).detach()
         if maps.ndim != 3 or len(maps) != len(images) or not maps.isfinite().all():
             raise ValueError(f"Your explainer must return finite ({len(images)}, height, width) maps: {maps.shape}.")
-        return maps.clamp(min=0), targets
+        return maps.clamp(min=0), logits
 
     return explainer
 
 
 def dense_maps(
     net: Classifier, images: Images, targets: Labels | None, method: str | MapFunction, **options: Any
-) -> tuple[Maps, Labels]:
-    """Float32 maps in [0, 1] at the images' size, and the classes they explain."""
+) -> tuple[Maps, Logits]:
+    """Float32 maps in [0, 1] at the images' size, for the targets or the predicted classes, and the logits."""
     explainer, scale = (_own(method), cam.peak_to_one) if callable(method) else EXPLAINERS[method]
     size = net.chunk(images)
     parts = [
@@ -81,6 +77,7 @@ def dense_maps(
         )
         for start in range(0, len(images), size)
     ]
-    maps, targets = (torch.cat(column).to(net.device) for column in zip(*parts, strict=True))
+    maps, logits = (torch.cat(column).to(net.device) for column in zip(*parts, strict=True))
+    check_finite(logits)
     check_finite(maps)
-    return scale(F.interpolate(maps[:, None].float(), images.shape[-2:], mode="bilinear")[:, 0]), targets
+    return scale(F.interpolate(maps[:, None].float(), images.shape[-2:], mode="bilinear")[:, 0]), logits

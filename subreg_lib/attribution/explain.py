@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from subreg_lib.attribution.cam import or_predicted
 from subreg_lib.attribution.dense import MapFunction, check_method, dense_maps
 from subreg_lib.attribution.explanation import Explanation
 from subreg_lib.attribution.paths import THRESHOLD
@@ -56,7 +57,7 @@ def _as_targets(net: Classifier, images: Images, target: Any) -> Labels:
     targets = np.asarray(target.cpu() if isinstance(target, Tensor) else target)
     if targets.dtype.kind not in "iu" or targets.shape not in ((), (len(images),)):
         raise ValueError(f"target must be one class index, or one for each of the {len(images)} images: got {target}.")
-    classes = getattr(net.model, "num_classes", None) or net(images[:1]).shape[1]
+    classes = net.outputs(images)
     for index in (targets.min(), targets.max()):
         check_range("target", int(index), 0, classes - 1)
     return torch.tensor(targets, dtype=torch.long, device=net.device).expand(len(images))
@@ -108,7 +109,8 @@ def explain(
                 for labels, path in zip(maps, paths, strict=True)
             ]
         else:
-            dense, targets = dense_maps(net, batch, targets, method, **options)
+            dense, logits = dense_maps(net, batch, targets, method, **options)
+            targets = or_predicted(targets, logits)
             heatmaps, extras = list(dense.cpu().numpy()), [{}] * len(batch)
 
     pictures = (255 * colours(net.model, batch)).round().byte().cpu()

@@ -100,7 +100,7 @@ class ContrastiveGradCAMLoss(Regulariser):
     def terms(self, model: nn.Module, images: Images, labels: Labels) -> dict[str, Tensor]:
         crops = random_crops(images, self.min_crop)
         maps, found = _training_cam(model, images, None, self.pooled)
-        cropped_maps, cropped = _training_cam(model, warp(images, crops), found.targets, self.pooled)
+        cropped_maps, cropped = _training_cam(model, warp(images, crops), found.logits.argmax(1), self.pooled)
         q, k = (F.normalize(x.flatten(1), eps=EPSILON) for x in (cropped_maps, warp(maps[:, None], crops)))
         similarity = (q @ q.T).to(q.dtype).diagonal_scatter((q * k).sum(1))  # positives on the diagonal
         return {

@@ -81,6 +81,9 @@ class Classifier:
         budget = CPU_TOKENS if self.device.type == "cpu" else GPU_TOKENS
         return self._chunk or min(max(1, budget // tokens), 1024)
 
+    def outputs(self, images: Images) -> int:
+        return getattr(self.model, "num_classes", None) or self(images[:1]).shape[1]
+
     def predict(self, images: Images) -> Logits:
         logits = torch.cat([self(part) for part in images.split(self.chunk(images))])
         check_finite(logits)

@@ -5,10 +5,12 @@ import shutil
 import sys
 import time
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import nbformat
 import papermill
+import traitlets.config
 
 from subreg_lib.checks import check_choice
 from subreg_lib.config import PROFILES
@@ -17,6 +19,14 @@ from subreg_lib.study.results import PRIVATE, file_name, output_folder
 
 NOTEBOOKS = CHECKOUT / "notebooks"
 SUMMARY = "11"  # reads every model's results, so it runs once
+
+
+def _execute(source: Path, target: Path, parameters: dict[str, Any]) -> None:
+    with TemporaryDirectory() as sockets:  # a private folder in place of unencrypted TCP ports
+        kernel = traitlets.config.Config({"KernelManager": {"transport": "ipc", "ip": f"{sockets}/kernel"}})
+        papermill.execute_notebook(
+            source, target, parameters, progress_bar=False, stderr_file=sys.stderr, config=kernel
+        )
 
 
 def reproduce(profile: str, numbers: list[str], models: list[str], parameters: dict[str, Any]) -> None:
@@ -32,7 +42,7 @@ def reproduce(profile: str, numbers: list[str], models: list[str], parameters: d
         print(f"{source.stem} ({model})", flush=True)
         given = {"profile": profile, "model_name": model, **parameters}
         try:
-            papermill.execute_notebook(source, target, given, progress_bar=False, stderr_file=sys.stderr)
+            _execute(source, target, given)
         except papermill.PapermillExecutionError as error:
             sys.exit(f"{error.ename}: {error.evalue}\nThe traceback is in {target}")
         print(f"  done in {time.monotonic() - start:.0f} s", flush=True)

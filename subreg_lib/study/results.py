@@ -77,10 +77,6 @@ class Results:
         found = sorted((self.folder / file_name(model)).glob(f"seed*/{run}/run.json"))
         return [path.parent for path in found if self._is_current(path.parent)]
 
-    def records(self, model: str, run: str) -> list[dict[str, Any]]:
-        """run.json of each seed."""
-        return [read_json(folder / "run.json") for folder in self._folders(model, run)]
-
     def scores(self, model: str, run: str, evaluation: str) -> pd.DataFrame:
         """One row for each image and seed; empty if that evaluation has not been run."""
         files = [folder / f"{evaluation}.csv" for folder in self._folders(model, run)]

@@ -54,7 +54,7 @@ class Table:
             value, interval = row[column], row.get(column + CI)
             if isinstance(value, str) or pd.isna(value):
                 return value if isinstance(value, str) else ""
-            if row.Source != OURS or column in ("Images", "No box", "Empty maps", "Seconds"):
+            if row.Source != OURS or column in ("Images", "No box", "Empty maps"):
                 return f"{value:.0f}" if value >= 10 else f"{value:g}"
             return f"{value:.3f}" + ("" if pd.isna(interval) else f" ± {interval:.3f}")
 

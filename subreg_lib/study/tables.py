@@ -66,7 +66,7 @@ def _with_mean(name: str) -> list[Row]:
 _MAIN = _runs("baseline continued masked gc cgc subr")
 _SCORES = _runs("subr_conf subr_cons subr_colla subr_conf_cons subr_conf_colla subr_cons_colla")
 TABLES: dict[str, tuple[str, list[Row], list[str]]] = {
-    "a_table1": ("Accuracy, stability and faithfulness (paper A, Table 1)", _MAIN, [*_OVERLAP, "Seconds"]),
+    "a_table1": ("Accuracy, stability and faithfulness (paper A, Table 1)", _MAIN, _OVERLAP),
     "a_table2": (
         "Explanations on the object, by search and by Grad-ECLIP (paper A, Table 2)",
         _MAIN + _explainers(_FREE),
@@ -114,8 +114,6 @@ def _cells(results: Results, model: str, row: Row, scores: pd.DataFrame, header:
         return (
             dict(zip((header, header + CI), mean_and_interval(scores, metric), strict=True)) if metric in scores else {}
         )
-    if header == "Seconds":
-        return {header: round(pd.DataFrame(results.records(model, row.run)).seconds.mean())}
     if header == "Uniform CH":  # on this row's images, which may be a subset
         uniform = results.scores(model, row.run, "uniform")
         return {header: uniform[uniform.image.isin(scores.image)].base_ch.mean()} if len(uniform) else {}
