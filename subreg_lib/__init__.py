@@ -1,6 +1,6 @@
 """Measure how a Vision Transformer's explanations change under a flip or zoom, and train that away."""
 
-from subreg_lib.attribution.explain import explain
+from subreg_lib.attribution.explain import explain, preprocess
 from subreg_lib.attribution.explanation import Explanation
 from subreg_lib.config import Config
 from subreg_lib.data.catalog import load_dataset
@@ -13,6 +13,7 @@ from subreg_lib.models.loading import load_model
 from subreg_lib.models.preprocessing import set_preprocessing
 from subreg_lib.runs import Run, read_run
 from subreg_lib.training import train
+from subreg_lib.version import __version__
 
 __all__ = [
     "Config",
@@ -24,11 +25,13 @@ __all__ = [
     "MirrorConsistencyLoss",
     "Run",
     "SubmodularRankingLoss",
+    "__version__",
     "evaluate",
     "explain",
     "load_batch",
     "load_dataset",
     "load_model",
+    "preprocess",
     "read_run",
     "set_preprocessing",
     "train",

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from subreg_lib.attribution.cam import or_predicted
-from subreg_lib.attribution.dense import MapFunction, check_method, dense_maps
+from subreg_lib.attribution.dense import MapFunction, check_method, dense_maps, precision_for
 from subreg_lib.attribution.explain import method_name
 from subreg_lib.attribution.paths import THRESHOLD, Path, rank_pixels, trace
 from subreg_lib.attribution.regions import Fill, Regions, grid_side, label_maps
@@ -168,6 +168,7 @@ def evaluate(
     """
     metrics = [metrics] if isinstance(metrics, str) else list(metrics)
     check_method(method, options)
+    precision = precision_for(model, method, precision)
     for name in metrics:
         check_choice("metric group", name, METRICS)
     check_choice("target", target, ("predicted", "true"))

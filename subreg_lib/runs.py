@@ -15,6 +15,7 @@ from subreg_lib.data.images import Dataset
 from subreg_lib.models.loading import model_digest, read_record
 from subreg_lib.objective import Objective
 from subreg_lib.storage import digest
+from subreg_lib.version import __version__
 
 METHOD_VERSION = 1  # raise when the same settings would train other weights
 _LOOP_SETTINGS = "seed epochs batch_size lr lr_warmup weight_decay max_grad_norm min_crop tuning val_limit precision"
@@ -28,8 +29,8 @@ def run_key(objective: Objective, data: Dataset, config: Config) -> str:
 
 
 def versions() -> dict[str, str]:
-    packages = ("subreg", "torch", "torchvision", "timm", "accelerate")
-    return {"python": platform.python_version(), **{name: version(name) for name in packages}}
+    packages = ("torch", "torchvision", "timm", "accelerate")
+    return {"python": platform.python_version(), "subreg": __version__, **{name: version(name) for name in packages}}
 
 
 @dataclass(frozen=True)

@@ -181,6 +181,15 @@ def test_a_validation_only_subset_keeps_its_labels_under_a_1000_way_head(kaggle)
         sr.train(model, data)
 
 
+def test_imagenet_in_class_folders_takes_kaggles_boxes(tmp_path):
+    write(tmp_path / "val" / SHARK / "a.JPEG")
+    write(tmp_path / "LOC_val_solution.csv", f"\ufeffImageId,PredictionString\r\n\r\na,{SHARK} 1 2 3 4\r\n,\r\n")
+    assert sr.load_dataset("imagenet1k", tmp_path).test[0].boxes.tolist() == [[1, 2, 3, 4]]
+    write(tmp_path / "LOC_val_solution.csv", f"ImageId,PredictionString\na,{SHARK} 1 2 3\n")
+    with pytest.raises(ValueError, match=r"Line 2 of .*LOC_val_solution\.csv"):
+        sr.load_dataset("imagenet1k", tmp_path)
+
+
 def test_imagenet100_list_is_downloaded_and_checked(kaggle, server, monkeypatch):
     folder, address = server
     listing = write(folder / "imagenet100.txt", f"{SHARK}\n{GOLDFISH}\n")

@@ -279,3 +279,9 @@ def test_bad_arguments_are_refused_by_name(options, message):
 def test_an_image_that_is_not_finite_is_refused(method):
     with pytest.raises(FloatingPointError, match="not finite"):
         sr.explain(toys.vit(), toys.pictures(1) * torch.nan, method=method)
+
+
+def test_auto_keeps_gradcam_plus_plus_out_of_bfloat16(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    found = [sr.explain(toys.vit(), toys.pictures(1)[0], method=method) for method in ("gradcam", "gradcam++")]
+    assert [e.precision for e in found] == ["bfloat16", "float32"]

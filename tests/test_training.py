@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from importlib.metadata import version
 
 import pytest
 import timm
@@ -34,7 +35,7 @@ def test_training_learns_and_leaves_its_input_and_the_random_state_alone(start, 
     assert (run.record["format"], run.config.epochs, run.record["versions"]["torch"]) == (
         1,
         6,
-        torch.__version__.partition("+")[0],
+        version("torch"),
     )
 
 

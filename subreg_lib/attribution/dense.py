@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from subreg_lib.attribution import attention, cam
 from subreg_lib.checks import check_choice
-from subreg_lib.models.runtime import Classifier, check_finite, placement
+from subreg_lib.models.runtime import Classifier, check_finite, placement, resolve_precision
 from subreg_lib.shapes import Images, Labels, Logits, Maps
 
 # Your own explainer: (model, images, targets) -> maps of any size.
@@ -49,6 +49,12 @@ def check_method(method: str | MapFunction, options: dict[str, Any]) -> None:
         raise ValueError(
             f"Unknown option {name!r} for method {method!r}, whose own are: {', '.join(allowed) or 'none'}."
         )
+
+
+def precision_for(model: Any, method: str | MapFunction, precision: str) -> str:
+    """Grad-CAM++ divides by a sum that nearly cancels: in 16 bits its maps are noise, so "auto" avoids them."""
+    fragile = method == "gradcam++" and precision == "auto" and resolve_precision(model, precision) != "float64"
+    return "float32" if fragile else precision
 
 
 def _own(function: MapFunction) -> Callable[..., tuple[Maps, Logits]]:

@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from subreg_lib.attribution.cam import or_predicted
-from subreg_lib.attribution.dense import MapFunction, check_method, dense_maps
+from subreg_lib.attribution.dense import MapFunction, check_method, dense_maps, precision_for
 from subreg_lib.attribution.explanation import Explanation
 from subreg_lib.attribution.paths import THRESHOLD
 from subreg_lib.attribution.regions import Fill, Regions, colours, label_maps
@@ -25,7 +25,8 @@ from subreg_lib.models.runtime import Classifier, inference, own_random_state, r
 from subreg_lib.shapes import Images, Labels
 
 
-def _as_input(model: nn.Module, image: Any) -> Tensor:
+def preprocess(model: nn.Module, image: Any) -> Tensor:
+    """A path, PIL image or uint8 array as the (channel, height, width) tensor that the model takes."""
     if isinstance(image, Tensor) and image.is_floating_point() and image.ndim == 3:
         return image.detach()
     if isinstance(image, str | os.PathLike):
@@ -44,7 +45,7 @@ def _as_input(model: nn.Module, image: Any) -> Tensor:
 
 
 def _as_batch(model: Any, images: Sequence[Any]) -> Images:
-    inputs = [_as_input(model, image) for image in images]
+    inputs = [preprocess(model, image) for image in images]
     if len(shapes := {tuple(image.shape) for image in inputs}) > 1:
         raise ValueError(f"The images of one call must have one shape, not {sorted(shapes)}.")
     embed = getattr(model, "patch_embed", None)
@@ -86,6 +87,7 @@ def explain(
     The model's mode, gradients and hooks, and the random state, are left as they were.
     """
     check_method(method, options)
+    precision = precision_for(model, method, precision)
     check_choice("search", search, SEARCHES)
     check_range("threshold", threshold, 0, 1)
     many = isinstance(images, list | tuple) or getattr(images, "ndim", 0) == 4

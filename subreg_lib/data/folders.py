@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
+from subreg_lib.data.annotations import read_kaggle_boxes
 from subreg_lib.data.images import Dataset, ImageSet, Record, image_names
 
 SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 
 
 def read(root: Path) -> Dataset:
-    """Boxes come from an XML file beside the picture, where there is one."""
+    """Boxes come from Kaggle's ImageNet CSV files in `root`, or from an XML file beside the picture."""
     names = [name for name in image_names(root) if "/" in name]
     if not names:
         raise ValueError(f"{root} holds no data set: expected CUB's or ImageNet's layout, or a folder for each class.")
@@ -23,9 +24,11 @@ def read(root: Path) -> Dataset:
     classes = sorted({name.split("/")[depth] for name in names})
     label = {name: index for index, name in enumerate(classes)}
     splits: dict[str, list[Record]] = {"train": [], "val": [], "test": []}
+    listed = read_kaggle_boxes(root, "train") | read_kaggle_boxes(root, "val")
     for name in names:
-        parts = name.split("/")
-        record = Record(name, label[parts[depth]], name.rpartition(".")[0] + ".xml")
+        parts, stem = name.split("/"), name.rpartition(".")[0]
+        _, boxes = listed.get(stem.rpartition("/")[2], (None, f"{stem}.xml"))
+        record = Record(name, label[parts[depth]], boxes)
         splits[SPLITS[parts[0].lower()] if is_split else "train"].append(record)
 
     train, val, test = splits.values()

@@ -1,9 +1,8 @@
 """ImageNet in Kaggle's layout. Its labelled validation images are the test split."""
 
-import csv
 from pathlib import Path
 
-from subreg_lib.data.annotations import Box, read_xml_label
+from subreg_lib.data.annotations import Box, read_kaggle_boxes, read_xml_label
 from subreg_lib.data.images import Dataset, Record, image_names
 
 IMAGES, ANNOTATIONS = "ILSVRC/Data/CLS-LOC", "ILSVRC/Annotations/CLS-LOC"
@@ -17,30 +16,8 @@ def find(folder: Path) -> Path | None:
     return root if (root / IMAGES).is_dir() else None
 
 
-def _solution(path: Path) -> dict[str, tuple[str, tuple[Box, ...]]]:
-    """Each image's class and that class's boxes, from rows of `id,synset x0 y0 x1 y1 synset ...`."""
-    if not path.exists():
-        return {}
-    found = {}
-    with path.open(newline="", encoding="utf-8-sig") as file:
-        rows = csv.DictReader(file)
-        for row in rows:
-            if not any(row.values()):
-                continue
-            try:
-                words = row["PredictionString"].split()
-                objects = [words[start : start + 5] for start in range(0, len(words), 5)]
-                boxes = [(float(a), float(b), float(c), float(d)) for name, a, b, c, d in objects if name == words[0]]
-                found[row["ImageId"].strip()] = words[0], tuple(boxes)
-            except (KeyError, ValueError, IndexError, AttributeError):
-                raise ValueError(
-                    f"Line {rows.line_num} of {path} does not fit Kaggle's columns ImageId,PredictionString."
-                ) from None
-    return found
-
-
 def _split(root: Path, split: str) -> list[tuple[str, str, tuple[Box, ...] | str]]:
-    solution, found = _solution(root / f"LOC_{split}_solution.csv"), []
+    solution, found = read_kaggle_boxes(root, split), []
     for name in image_names(root / IMAGES / split):
         stem = name.rpartition(".")[0]
         folder, _, image_id = stem.rpartition("/")

@@ -12,12 +12,15 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
+from torch import nn
 
 from subreg_lib.attribution.explanation import Explanation
+from subreg_lib.attribution.regions import colours
 from subreg_lib.config import RUNS
 from subreg_lib.data.images import Dataset, ImageSet
 from subreg_lib.metrics.boxes import ZOOM_IN, box_mask, energy_inside
 from subreg_lib.metrics.overlap import overlap_scores
+from subreg_lib.shapes import Images
 from subreg_lib.study.results import Examples, Results
 from subreg_lib.study.table import CI, Table
 from subreg_lib.study.tables import EXPLAINERS
@@ -204,3 +207,12 @@ def paper_b_figures(results: Results, model: str) -> dict[str, Figure]:
             content = content_heatmaps(gradcam["original"][0], results.example_boxes(model, run)[0])
             return {"b_figure1": transformed_maps(stored), "b_figure5": content}
     return {}
+
+
+def model_inputs(model: nn.Module, rows: Mapping[str, Images]) -> Figure:
+    """Normalised batches as pictures, a row for each."""
+    figure, grid = _grid(len(rows), len(next(iter(rows.values()))), 1.7, 1.7)
+    for row, (label, images) in zip(grid, rows.items(), strict=True):
+        for column, picture in enumerate(colours(model, images).permute(0, 2, 3, 1).cpu()):
+            _picture(row[column], picture, row_label="" if column else label)
+    return figure

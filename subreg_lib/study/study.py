@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from torch import nn
 
 from subreg_lib.attribution.explain import explain
-from subreg_lib.config import PROFILES, Config, plan
+from subreg_lib.config import PROFILES, RUNS, Config, plan
 from subreg_lib.data import demo
 from subreg_lib.data.catalog import load_dataset
 from subreg_lib.data.images import Dataset, read_image
@@ -152,12 +152,13 @@ class Study:
         write_examples(found, run.folder / f"{method}{private}.npz")
         return found
 
-    def table(self, name: str) -> Table:
-        """A table of this model's results so far, without the paper's rows. Notebook 11 saves the full ones."""
+    def table(self, name: str, *runs: Trained) -> Table:
+        """This model's results so far, without the paper's rows; given `runs`, only those and the controls."""
         table = tables.build(name, self.results, only_model=self.config.model)
         if table is None:
             raise FileNotFoundError(f"There are no results for {name} yet. Run: make reproduce PROFILE={self.profile}")
-        return table
+        controls = [RUNS[control]["label"] for control in ("baseline", "continued", "masked")]
+        return table.only(*controls, tables.EXPLAINERS["uniform"], *(run.label for run in runs)) if runs else table
 
     def show(self, item: Table | Figure, name: str | None = None) -> Image | Markdown:
         """Save a table (as CSV, Markdown and LaTeX) or a named figure, and display it.

@@ -54,8 +54,8 @@ class Table:
             value, interval = row[column], row.get(column + CI)
             if isinstance(value, str) or pd.isna(value):
                 return value if isinstance(value, str) else ""
-            if row.Source != OURS or column in ("Images", "No box", "Empty maps"):
-                return f"{value:.0f}" if value >= 10 else f"{value:g}"
+            if row.Source != OURS or column.startswith(("Images", "No box", "Empty maps")):
+                return f"{value:.10g}"
             return f"{value:.3f}" + ("" if pd.isna(interval) else f" ± {interval:.3f}")
 
         columns = [column for column in self.frame if not column.endswith(CI)]

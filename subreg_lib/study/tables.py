@@ -70,7 +70,7 @@ TABLES: dict[str, tuple[str, list[Row], list[str]]] = {
     "a_table2": (
         "Explanations on the object, by search and by Grad-ECLIP (paper A, Table 2)",
         _MAIN + _explainers(_FREE),
-        ["PG", "EPG", "PG (Grad-ECLIP)", "EPG (Grad-ECLIP)", "Unreached", *_COUNTS],
+        ["PG", "EPG", "Unreached", *_COUNTS, "Images (Grad-ECLIP)", "PG (Grad-ECLIP)", "EPG (Grad-ECLIP)"],
     ),
     "a_table3": (
         "The scores used in training (paper A, Table 3)",
@@ -114,6 +114,9 @@ def _cells(results: Results, model: str, row: Row, scores: pd.DataFrame, header:
         return (
             dict(zip((header, header + CI), mean_and_interval(scores, metric), strict=True)) if metric in scores else {}
         )
+    if header == "Images (Grad-ECLIP)":
+        dense = scores if row.evaluation in _FREE else results.scores(model, row.run, "grad_eclip")
+        return {header: dense.image.nunique()} if len(dense) else {}
     if header == "Uniform CH":  # on this row's images, which may be a subset
         uniform = results.scores(model, row.run, "uniform")
         return {header: uniform[uniform.image.isin(scores.image)].base_ch.mean()} if len(uniform) else {}
