@@ -15,8 +15,8 @@ def _own_home(tmp_path, monkeypatch):
 
 
 def test_intervals_are_over_images_with_seeds_averaged_first():
-    scores = pd.DataFrame({"image": list("abcabcd"), "x": [0, 1, 2, 2, 3, 4, np.nan]})
-    assert mean_and_interval(scores, "x") == pytest.approx((2, 4.302653 / 3**0.5))
+    scores = pd.DataFrame({"image": list("abcdeabcf"), "x": [0, 1, 2, 4, 5, 2, 3, 4, np.nan]})
+    assert mean_and_interval(scores, "x") == pytest.approx((3, 2.776445 * (2.5 / 5) ** 0.5))
 
 
 def test_a_table_holds_the_stored_means_beside_the_papers():

@@ -59,7 +59,7 @@ class Explanation:
         if self.path is None:
             raise ValueError(f"Only a search selects regions; this is a {self.method} map.")
         shown = self.path.mask(self.path.stop(self.threshold) if picks is None else picks)
-        return np.where(shown[..., None], self.picture, self.picture // 5)
+        return np.where(shown[..., None], self.picture, self.picture // 4)
 
     def __repr__(self) -> str:
         area = "" if self.area is None else f", area={self.area:.2f}"

@@ -43,7 +43,7 @@ def _picture(axes: Axes, picture: Any, title: str = "", row_label: str = "") -> 
 
 def _boxes(axes: Axes, boxes: torch.Tensor) -> None:
     for x0, y0, x1, y1 in boxes.tolist():
-        axes.add_patch(Rectangle((x0 - 0.5, y0 - 0.5), x1 - x0, y1 - y0, fill=False, edgecolor="white"))
+        axes.add_patch(Rectangle((x0 - 0.5, y0 - 0.5), x1 - x0, y1 - y0, fill=False, edgecolor="#00e5ff"))
 
 
 def _insertion(axes: Axes, explanations: Mapping[str, Explanation]) -> None:
@@ -104,8 +104,8 @@ def _pair(row: Sequence[Axes], label: str, e: Explanation, mirrored: Explanation
     assert e.path is not None
     assert mirrored.path is not None
     flip_iou = overlap_scores(e.path, mirrored.path, e.threshold)["flip_iou"]
-    _picture(row[0], e.cutout(), f"selection: area {e.area:.0%}", label)
-    _picture(row[1], mirrored.cutout(), f"mirrored: area {mirrored.area:.0%}, IoU {flip_iou:.2f}")
+    _picture(row[0], e.cutout(), f"selection {e.area:.0%}", label)
+    _picture(row[1], mirrored.cutout(), f"mirrored {mirrored.area:.0%}, IoU {flip_iou:.2f}")
     _picture(row[2], e.overlay(), "heat map")
     _picture(row[3], mirrored.overlay(), "mirrored")
 
@@ -113,10 +113,11 @@ def _pair(row: Sequence[Axes], label: str, e: Explanation, mirrored: Explanation
 def mirror_comparison(models: Mapping[str, Examples], *, curves: bool = True) -> Figure:
     """Paper A's Figure 1; without `curves`, its Figure 3. A row for each image and model."""
     images = len(next(iter(models.values()))["original"])
-    shape = (images * len(models), 5) if curves else (len(models), 4 * images)
-    figure, grid = _grid(
-        *shape, *((2.1, 2.05) if curves else (1.7, 1.9)), width_ratios=[1, 1, 1, 1, 1.3] if curves else None
-    )
+    if curves:
+        rows = images * len(models)
+        figure, grid = _grid(rows, 5, 2.1, 2.05 + 0.4 / rows, width_ratios=[1, 1, 1, 1, 1.2])
+    else:
+        figure, grid = _grid(len(models), 4 * images, 1.7, 1.9)
     for index, (label, examples) in enumerate(models.items()):
         for image, (e, mirrored) in enumerate(zip(examples["original"], examples["flip"], strict=True)):
             row = grid[image * len(models) + index] if curves else grid[index, 4 * image :]

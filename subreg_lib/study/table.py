@@ -20,7 +20,9 @@ _LATEX |= {character: "\\" + character for character in "&%$#_{}"}
 def mean_and_interval(scores: pd.DataFrame, metric: str) -> tuple[float, float]:
     """The mean over images (each averaged over seeds first) and the half-width of its 95% t interval."""
     values = scores[metric].astype(float).groupby(scores.image).mean().dropna()
-    return values.mean(), values.sem() * stats.t.ppf(0.975, len(values) - 1) if len(values) > 1 else float("nan")
+    if len(values) < 5:  # it would be wider than the metric's range
+        return values.mean(), float("nan")
+    return values.mean(), values.sem() * stats.t.ppf(0.975, len(values) - 1)
 
 
 def escape_latex(text: str) -> str:

@@ -109,7 +109,7 @@ def short_name(model: str) -> str:
 def _cells(results: Results, model: str, row: Row, scores: pd.DataFrame, header: str) -> dict[str, float]:
     if header in METRICS:
         metric, _, other = METRICS[header].partition(":")
-        if other and row.evaluation not in _FREE:
+        if other == "accuracy" or (other and row.evaluation not in _FREE):
             scores = results.scores(model, row.run, other)
         return (
             dict(zip((header, header + CI), mean_and_interval(scores, metric), strict=True)) if metric in scores else {}
