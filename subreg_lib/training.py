@@ -69,20 +69,16 @@ def train(
             data.val.check_readable()
             state = _fit(objective, data, config, accelerator, folder / CHECKPOINT, method)
             if accelerator.is_main_process:
-                record = {
-                    "key": key,
-                    "method": method,
-                    "config": config.model_dump(mode="json"),
-                    "versions": versions(),
-                }
-                record |= {"device": accelerator.device.type, "seconds": state["seconds"], "history": state["history"]}
-                save_model(student, folder, record)
+                record = {"key": key, "method": method, "config": config.model_dump(mode="json")}
+                record |= {"versions": versions(), "device": accelerator.device.type}
+                save_model(student, folder, record | {"seconds": state["seconds"], "history": state["history"]})
                 (folder / CHECKPOINT).unlink(missing_ok=True)
         accelerator.wait_for_everyone()
     load_weights(student, folder)
     return student.requires_grad_(True).eval()
 
 
+@torch.enable_grad()
 def _fit(
     objective: Objective, data: Dataset, config: Config, accelerator: Accelerator, checkpoint: Path, label: str
 ) -> dict[str, Any]:
@@ -102,12 +98,8 @@ def _fit(
         optimizer.load_state_dict(saved["optimizer"])
         state = saved["state"]
     else:
-        state = {
-            "step": 0,
-            "seconds": 0.0,
-            "sums": {},
-            "history": [{"epoch": 0, **_validate(objective, data.val, config)}],
-        }
+        before = {"epoch": 0, **_validate(objective, data.val, config)}
+        state = {"step": 0, "seconds": 0.0, "sums": {}, "history": [before]}
 
     per_epoch = math.ceil(len(data.train) / config.batch_size)
     steps = config.epochs * per_epoch

@@ -40,6 +40,13 @@ def test_results_of_a_replaced_baseline_are_left_out():
     assert tables.build("a_table1", study.results) is None
 
 
+def test_results_scored_on_another_grid_are_not_mixed_in():
+    coarse, fine = Study("smoke", grid=2), Study("smoke")
+    coarse.search_scores(coarse.train("continued"))
+    fine.search_scores(fine.train("baseline"))
+    assert fine.table("a_table1").ours.index.tolist() == ["Baseline"]
+
+
 def test_users_text_stays_text(tmp_path):
     text = r"=cmd|'a_b' & $x$ <b> \input"
     table = Table(

@@ -15,7 +15,7 @@ import traitlets.config
 from subreg_lib.checks import check_choice
 from subreg_lib.config import PROFILES
 from subreg_lib.storage import CHECKOUT, read_json
-from subreg_lib.study.results import PRIVATE, file_name, output_folder
+from subreg_lib.study.results import PRIVATE, clear_if_outdated, file_name, output_folder
 
 NOTEBOOKS = CHECKOUT / "notebooks"
 SUMMARY = "11"  # reads every model's results, so it runs once
@@ -79,10 +79,7 @@ def publish(profile: str, checkout: Path = CHECKOUT) -> None:
     results, leave = checkout / "data" / "results" / profile, shutil.ignore_patterns(f"*{PRIVATE}.*", ".*")
     for record in folder.glob("results/*/*/*/run.json"):
         target = results / record.parent.relative_to(folder / "results")
-        if (target / record.name).exists() and read_json(target / record.name)["weights"] != read_json(record)[
-            "weights"
-        ]:
-            shutil.rmtree(target)  # scores of the old weights must not sit beside the new record
+        clear_if_outdated(target, read_json(record))
         shutil.copytree(record.parent, target, ignore=leave, dirs_exist_ok=True)
     if (folder / "figures").exists():
         shutil.copytree(folder / "figures", checkout / "figures" / profile, ignore=leave, dirs_exist_ok=True)

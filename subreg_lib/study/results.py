@@ -27,6 +27,14 @@ def file_name(text: str) -> str:
     return re.sub(r"[^\w.-]|^\.", "_", text)
 
 
+def clear_if_outdated(folder: Path, record: dict[str, Any]) -> None:
+    """Scores of other weights, or made with other settings, must not sit beside a new record."""
+    if (folder / "run.json").exists():
+        old = read_json(folder / "run.json")
+        if any(old.get(key) != record[key] for key in ("weights", "scored_with")):
+            shutil.rmtree(folder)
+
+
 def write_csv(frame: pd.DataFrame, path: Path) -> None:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     with atomic(path) as scratch:
@@ -51,10 +59,9 @@ class Results:
         raise FileNotFoundError(f"There are no results for {profile} yet. Run: make reproduce PROFILE={profile}")
 
     def start(self, model: str, seed: int, run: str, record: dict[str, Any]) -> Path:
-        """A run's folder, emptied first if it holds the results of other weights."""
+        """A run's folder, with this record and only the results that belong to it."""
         folder = self.folder / file_name(model) / f"seed{seed}" / run
-        if (folder / "run.json").exists() and read_json(folder / "run.json")["weights"] != record["weights"]:
-            shutil.rmtree(folder)
+        clear_if_outdated(folder, record)
         write_json(folder / "run.json", {"model": model, **record})
         return folder
 
@@ -62,12 +69,13 @@ class Results:
         return sorted({read_json(path)["model"] for path in self.folder.glob("*/*/*/run.json")})
 
     def _is_current(self, folder: Path) -> bool:
-        """A run cannot be compared with a baseline other than the one it started from."""
+        """A run is compared only with the baseline it started from, scored in the same way."""
         record = read_json(folder / "run.json")
-        parent = folder.parent / record.get("start", "") / "run.json"
-        return "start_weights" not in record or (
-            parent.exists() and read_json(parent)["weights"] == record["start_weights"]
-        )
+        if "start" not in record:
+            return True
+        path = folder.parent / record["start"] / "run.json"
+        start = read_json(path) if path.exists() else {}
+        return (start.get("weights"), start.get("scored_with")) == (record["start_weights"], record.get("scored_with"))
 
     def stale(self) -> list[str]:
         folders = (path.parent for path in sorted(self.folder.glob("*/*/*/run.json")))

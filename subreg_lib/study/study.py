@@ -90,9 +90,8 @@ class Study:
                 record = {"start": steps["start"], "start_weights": model_digest(start)}
             model, label = train(start, self.data, steps["method"], config), steps["label"]
             record |= {key: value for key, value in read_run(model).record.items() if key != "model"}
-        folder = self.results.start(
-            self.config.model, self.config.seed, name, record | {"weights": model_digest(model)}
-        )
+        record |= {"weights": model_digest(model), "scored_with": self._search_settings()}
+        folder = self.results.start(self.config.model, self.config.seed, name, record)
         self._written[folder] = None
         return Trained(name, label, model, folder)
 

@@ -33,7 +33,7 @@ PRECISIONS = ["float32", *(["bfloat16"] if native_bfloat16(DEVICE) else [])]
 PLAIN = "plain transcription, float32"
 
 
-def photographs(model, folder, count=32):
+def photographs(model, folder, count=22):
     """A batch from a folder, or from scikit-image's photographs, with the most confidently classified first."""
     if folder:
         pictures = [read_image(Path(folder) / name) for name in image_names(Path(folder))[:count]]
@@ -87,7 +87,7 @@ def our_step(model, method, images, labels, **settings):
     return step(model, lambda: objective(images, labels)[0].backward()), objective
 
 
-def search(folder, count=3):
+def search(folder, count=2):
     model = sr.load_model(DEIT)
     images, labels = (x[:count] for x in photographs(model, folder))
     regions = toys.grid(7, 224).to(DEVICE)
@@ -97,19 +97,11 @@ def search(folder, count=3):
     for precision in PRECISIONS:
         seconds, found = clock(partial(sr.explain, model, images, precision=precision))
         same = sum(e.order.tolist() == order for e, order in zip(found, orders, strict=True))
-        yield row(
-            "search, whole order",
-            DEIT,
-            count,
-            precision,
-            seconds,
-            PLAIN,
-            theirs,
-            note=f"{same} of {count} orders identical",
-        )
+        note = f"{same} of {count} orders identical"
+        yield row("search, whole order", DEIT, count, precision, seconds, PLAIN, theirs, note=note)
 
 
-def ranking(folder, count=3):
+def ranking(folder, count=2):
     model = sr.load_model(DEIT)
     images, labels = (x[:count] for x in photographs(model, folder))
 
@@ -124,38 +116,30 @@ def ranking(folder, count=3):
         for pairs, name in ((None, "exact gradient"), (6, "6 sampled pairs")):
             run, objective = our_step(model, "subr", images, labels, pairs=pairs, precision=precision)
             seconds, _ = clock(run)
-            passed = round(count * objective.parts[0][0].stats["passed"])
-            yield row(
-                f"ranking step, {name}",
-                DEIT,
-                count,
-                precision,
-                seconds,
-                PLAIN,
-                theirs,
-                note=f"{passed} of {count} pass the gate",
-            )
+            note = f"{round(count * objective.parts[0][0].stats['passed'])} of {count} pass the gate"
+            yield row(f"ranking step, {name}", DEIT, count, precision, seconds, PLAIN, theirs, note=note)
 
 
 def _peak(folder, settings):
     model = sr.load_model(VIT_B)
     images, labels = photographs(model, folder)
-    labels[1:] = (labels[1:] + 1) % 1000  # one sample goes through the gate; more would only take longer
-    run, objective = our_step(model, "subr", images, labels, precision="float32", **settings)
-    objective(images[1:3], labels[1:3])[0].backward()
-    run()  # AdamW's state and the allocator's pools count from the second step on
+    given = (labels + 1) % 1000
+    run, objective = our_step(model, "subr", images, given, precision="float32", **settings)
+    run()  # AdamW's state counts from the second step on
+    given[0] = labels[0]  # one sample goes through the gate; more would only take longer
+    run()
     if DEVICE.type == "cuda":
         return torch.cuda.max_memory_allocated() / 1e9, objective.parts[0][0].stats
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, objective.parts[0][0].stats
 
 
 def memory(folder):
-    cases = {"2 pairs": {"pairs": 2, "threshold": 0.0}, "all pairs": {}}
-    for name, settings in cases.items():
+    for pairs in (2, 48):
+        settings = {"pairs": pairs, "threshold": 0.0, "margin": 1.0}  # one greedy step, whose hinges are all active
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
             peak, stats = fresh.submit(_peak, folder, settings).result()
         assert stats["passed"], "the first photograph did not pass the gate, so nothing was measured"
-        yield row(f"ranking step, {name}", VIT_B, 32, "float32", None, peak_gb=peak)
+        yield row(f"ranking step, {pairs} active pairs", VIT_B, 32, "float32", None, peak_gb=peak)
 
 
 def cams(folder):
@@ -200,8 +184,8 @@ def main():
     args = parser.parse_args()
     hardware = torch.cuda.get_device_name() if DEVICE.type == "cuda" else f"{torch.get_num_threads()} CPU cores"
     print(f"{hardware}; precisions: {', '.join(PRECISIONS)} (bfloat16 is timed only where it is native)")
-    rows = []
     for name in args.only:
+        rows = []
         for found in SECTIONS[name](args.data):
             print(
                 *(f"{value:.3g}" if isinstance(value, float) else value for value in found.values()),
@@ -209,8 +193,8 @@ def main():
                 flush=True,
             )
             rows.append(found | {"hardware": hardware})
-            write_csv(pd.DataFrame(rows), home() / "out" / "benchmark.csv")
-    print(f"Written to {home() / 'out' / 'benchmark.csv'}")
+        write_csv(pd.DataFrame(rows), home() / "out" / "benchmark" / f"{name}.csv")
+    print(f"Written to {home() / 'out' / 'benchmark'}")
 
 
 if __name__ == "__main__":
