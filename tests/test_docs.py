@@ -9,7 +9,6 @@ from PIL import Image
 
 import subreg_lib as sr
 from subreg_lib.config import PROFILES
-from tests import toys
 from tests.toys import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -20,12 +19,12 @@ def examples(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_the_examples_run(page, config, tmp_path, monkeypatch, capsys):
+def test_the_examples_run(page, start, tmp_path, monkeypatch, capsys):
     """As written, with the smoke profile's model and data standing in for the demo's."""
     load_model, load_dataset = sr.load_model, sr.load_dataset
     monkeypatch.setitem(PROFILES, "demo", PROFILES["smoke"])
     monkeypatch.setattr(sr, "load_dataset", lambda name: load_dataset("smoke"))
-    monkeypatch.setattr(sr, "load_model", lambda name, **_: toys.vit() if isinstance(name, str) else load_model(name))
+    monkeypatch.setattr(sr, "load_model", lambda name, **_: start if isinstance(name, str) else load_model(name))
     monkeypatch.chdir(tmp_path)
     Image.fromarray(skimage.data.chelsea()).save("cat.jpg")
     exec("\n".join(examples(page)), {})
