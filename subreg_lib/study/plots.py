@@ -171,6 +171,8 @@ def intervals(table: Table, columns: Sequence[str] | None = None) -> Figure:
     ours = table.ours.reset_index()
     columns = columns or [name for name in ours if name + CI in ours and name != "Unreached"]
     names = ours.Method if ours.Model.nunique() == 1 else ours.Model + ", " + ours.Method
+    if ours.Images.nunique() > 1:
+        names = names + " (n = " + ours.Images.astype(int).astype(str) + ")"
     across = min(len(columns), 4)
     figure, grid = _grid(-(-len(columns) // across), across, 2.1 + 2.2 / across, 0.8 + 0.25 * len(ours), sharey=True)
     methods = ours.Method.unique()
