@@ -3,12 +3,14 @@
 import importlib
 import re
 
+import pandas as pd
 import pytest
 import skimage.data
 from PIL import Image
 
 import subreg_lib as sr
 from subreg_lib.config import PROFILES
+from subreg_lib.study import Results, tables
 from tests.toys import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -49,3 +51,26 @@ def test_the_map_of_the_papers_names_real_functions():
 def test_every_setting_is_documented():
     text = (ROOT / "docs" / "settings.md").read_text()
     assert [name for name in sr.Config.model_fields if f"`{name}`" not in text] == []
+
+
+def markdown(frame):
+    return "\n".join("| " + " | ".join(row) + " |" for row in frame.astype(str).to_numpy())
+
+
+def quoted_tables():
+    """The rows that the README and the speed page must show, from the committed results."""
+    ours = tables.build("a_table1", Results(ROOT / "data/results/cub20")).ours
+    cub = ours[["Accuracy", "Stability", "Flip IoU", "Unreached", "Area", "Insertion", "Deletion"]]
+    names = ("search", "ranking", "cams", "cam_losses", "memory")
+    *timed, memory = (pd.read_csv(ROOT / "data/results/benchmark" / f"{name}.csv") for name in names)
+    times = pd.concat(timed)[["operation", "model", "batch", "seconds", "against", "speedup"]]
+    times = times.assign(seconds=times.seconds.map("{:.3g}".format), speedup=times.speedup.map("{:.2f}x".format))
+    memory = memory[["operation", "model", "batch"]].assign(peak=memory.peak_gb.map("{:.1f} GB".format))
+    return markdown(cub.map("{:.3f}".format).reset_index()), markdown(times), markdown(memory)
+
+
+def test_quoted_tables_are_the_committed_results():
+    cub, times, memory = quoted_tables()
+    assert cub in (ROOT / "README.md").read_text()
+    assert times in (speed := (ROOT / "docs/speed.md").read_text())
+    assert memory in speed

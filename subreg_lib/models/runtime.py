@@ -14,7 +14,7 @@ from subreg_lib.models import vit
 from subreg_lib.shapes import Images, Logits
 
 # Tokens in a forward pass: on a CPU the activations should stay in cache, while a GPU wants to be filled.
-CPU_TOKENS, GPU_TOKENS = 2400, 25_000
+CPU_TOKENS, GPU_TOKENS = 1600, 25_000
 
 
 def default_device() -> torch.device:

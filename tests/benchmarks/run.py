@@ -91,14 +91,19 @@ def search(folder, count=2):
     model = sr.load_model(DEIT)
     images, labels = (x[:count] for x in photographs(model, folder))
     regions = toys.grid(7, 224).to(DEVICE)
-    theirs, orders = clock(
-        lambda: [reference.search(model, x, regions, int(y))[0] for x, y in zip(images, labels, strict=True)]
-    )
+    times, same = dict.fromkeys([PLAIN, *PRECISIONS], 0.0), dict.fromkeys(PRECISIONS, 0)
+    for image, label in zip(images, labels.tolist(), strict=True):  # in turns, against drift
+        seconds, (order, _, _) = clock(partial(reference.search, model, image, regions, label))
+        times[PLAIN] += seconds
+        for precision in PRECISIONS:
+            seconds, e = clock(partial(sr.explain, model, image, precision=precision))
+            times[precision] += seconds
+            same[precision] += e.order.tolist() == order
     for precision in PRECISIONS:
-        seconds, found = clock(partial(sr.explain, model, images, precision=precision))
-        same = sum(e.order.tolist() == order for e, order in zip(found, orders, strict=True))
-        note = f"{same} of {count} orders identical"
-        yield row("search, whole order", DEIT, count, precision, seconds, PLAIN, theirs, note=note)
+        note = f"{same[precision]} of {count} orders identical"
+        yield row(
+            "search, whole order", DEIT, 1, precision, times[precision] / count, PLAIN, times[PLAIN] / count, note=note
+        )
 
 
 def ranking(folder, count=2):
