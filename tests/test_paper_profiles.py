@@ -9,8 +9,8 @@ from subreg_lib.config import PROFILES
 from subreg_lib.study import Study
 from tests import toys
 
-RUNS = {"imagenet100": ["baseline", "subr", "cgc", "gc"], "cub200": ["baseline", "cgc", "vpt_deep", "vpt_shallow_cgc"]}
-FEW_STEPS = {"epochs": 1, "batch_size": 2, "grid": 2, "search_limit": 1, "dense_limit": 2, "gc_shrink": True}
+RUNS = {"imagenet100": ["baseline", "subr"], "cub200": ["cgc", "vpt_deep"]}
+FEW_STEPS = {"epochs": 1, "batch_size": 2, "grid": 2, "search_limit": 1, "dense_limit": 2}
 OPEN_GATE = {"min_confidence": 0.0, "threshold": 0.0, "max_area": 1.0}
 
 

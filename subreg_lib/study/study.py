@@ -174,7 +174,8 @@ class Study:
         stem = name if default else f"{name}.{file_name(self.config.model)}"
         path = folder / (f"{stem}{'' if ours else PRIVATE}.jpg" if has_pictures else f"{stem}.png")
         with atomic(path) as scratch:
-            item.savefig(scratch, dpi=100, pil_kwargs={"quality": 88, "subsampling": 0} if has_pictures else None)
+            jpeg = {"quality": 88, "subsampling": 0} if has_pictures else None
+            item.savefig(scratch, dpi=100, bbox_inches="tight", pil_kwargs=jpeg)
         plt.close(item)
         self._written[path] = None
         return Image(path.read_bytes())
