@@ -27,10 +27,6 @@ class Path:
         pixels = np.bincount(self.regions.ravel())[self.order]
         return np.concatenate([[0], pixels.cumsum()]) / self.regions.size
 
-    @property
-    def whole(self) -> bool:
-        return len(self.order) == self.regions.max() + 1
-
     def reaches(self, threshold: float) -> bool:
         return bool((self.kept[1:] >= threshold).any())
 
