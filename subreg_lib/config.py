@@ -56,12 +56,13 @@ class Config(BaseModel):
     grid: Annotated[int, Field(ge=2, le=32)] | None = None
     fill: Literal["black", "mean"] = "black"
     threshold: Share = THRESHOLD
-    search: Literal["exact"] = "exact"
 
     # The ranking loss
     subr_weight: NonNegativeFloat = 0.1
     score_weights: tuple[NonNegativeFloat, NonNegativeFloat, NonNegativeFloat] = (1.0, 1.0, 1.0)
+    search: Literal["exact", "draft"] = "exact"
     pairs: PositiveInt | None = None
+    exact_recipe: bool = False  # overrides the two above, which profiles set for speed
     margin: Share = 0.05
     min_confidence: Share = 0.8
     max_area: Share = 0.5
@@ -75,7 +76,8 @@ class Config(BaseModel):
     mirror_weight: NonNegativeFloat = 5.0
     mirror_views: PositiveInt = 2
 
-    # How many test images the notebooks explain; None means all
+    # How the notebooks explain test images, and how many; None means all
+    test_search: Literal["exact", "draft"] = "exact"
     search_limit: PositiveInt | None = None
     dense_limit: PositiveInt | None = None
     scorecam_limit: PositiveInt | None = None

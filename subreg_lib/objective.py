@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from subreg_lib.checks import check_choice
 from subreg_lib.config import Config
-from subreg_lib.losses.base import Regulariser
+from subreg_lib.losses.base import Regulariser, Seeds
 from subreg_lib.losses.gradcam import ContrastiveGradCAMLoss, GradCAMConsistencyLoss
 from subreg_lib.losses.mirror import MirrorConsistencyLoss
 from subreg_lib.losses.ranking import SubmodularRankingLoss
@@ -19,7 +19,8 @@ from subreg_lib.shapes import Images, Labels
 
 
 def _ranking(c: Config) -> Regulariser:
-    shared = "pairs margin threshold min_confidence max_area regions grid fill search precision"
+    shared = "margin threshold min_confidence max_area regions grid fill precision"
+    shared += "" if c.exact_recipe else " search pairs"
     return SubmodularRankingLoss(weights=c.score_weights, **c.model_dump(include=set(shared.split())))
 
 
@@ -53,16 +54,18 @@ class Objective(nn.Module):
             raise ValueError(f"The method {method!r} has the same regulariser twice.")
 
     def settings(self) -> list[Any]:
-        return [(regulariser.name, asdict(regulariser), weight) for regulariser, weight in self.parts]
+        return [(part.name, part.version, asdict(part), weight) for part, weight in self.parts]
 
-    def forward(self, images: Images, labels: Labels, plain: bool = False) -> tuple[Tensor, dict[str, float]]:
+    def forward(
+        self, images: Images, labels: Labels, plain: bool = False, seeds: Seeds = None
+    ) -> tuple[Tensor, dict[str, float]]:
         """The loss, and its terms and statistics for the history. `plain` is cross-entropy alone."""
         terms: dict[str, Tensor] = {}
         stats: dict[str, float] = {}
         with torch.autocast(images.device.type, torch.bfloat16, enabled=self.precision == "bfloat16"):
             # Regularisers first: the ranking loss then frees its graphs before the batch's own is built.
             for regulariser, _ in [] if plain else self.parts:
-                terms |= regulariser.terms(self.model, images, labels)
+                terms |= regulariser.terms(self.model, images, labels, seeds)
                 stats |= regulariser.stats
             if "cross_entropy" not in terms:
                 terms["cross_entropy"] = F.cross_entropy(Classifier(self.model)(images), labels)

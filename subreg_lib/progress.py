@@ -1,6 +1,5 @@
 """A progress bar for people, and a few plain lines for logs."""
 
-import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -8,11 +7,13 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
+from subreg_lib.parallel import is_main_process
+
 T = TypeVar("T")
 LOG_SECONDS = 60
 
 
-def _watched() -> bool:
+def watched() -> bool:
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     if kernel := getattr(shell, "kernel", None):
         # JupyterLab lets a cell ask for input; papermill and nbval do not.
@@ -21,9 +22,9 @@ def _watched() -> bool:
 
 
 def progress(items: Iterable[T], label: str, total: int) -> Iterator[T]:
-    if int(os.environ.get("RANK", 0)):
+    if not is_main_process():
         yield from items
-    elif _watched():
+    elif watched():
         yield from tqdm(items, desc=label, total=total, delay=1)
     else:
         start = logged = time.monotonic()

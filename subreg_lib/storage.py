@@ -4,12 +4,16 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from subreg_lib.progress import progress
+
 CHECKOUT = Path(__file__).resolve().parents[1]
+MANY_FILES = 1000
 
 
 def home() -> Path:
@@ -22,6 +26,37 @@ def home() -> Path:
 def digest(*parts: Any) -> str:
     """A short, stable name for anything JSON can hold."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _stamp(path: str) -> tuple[int, int, int] | None:
+    with suppress(FileNotFoundError):
+        status = os.stat(path)
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return None
+
+
+def _content(path: str) -> str | None:
+    with suppress(FileNotFoundError), open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+    return None
+
+
+def files_digest(root: Path, names: Sequence[str]) -> str:
+    """Names the files' contents, or their absence. Many files are read only once, until a size or time changes."""
+    paths = [os.path.join(root, name) for name in names]
+    if len(paths) <= MANY_FILES:
+        return digest([_content(path) for path in paths])
+    known = home() / "cache" / "contents" / digest(paths, [_stamp(path) for path in paths])
+    if not known.exists():
+        with ThreadPoolExecutor() as pool:
+            parts = [paths[start : start + MANY_FILES] for start in range(0, len(paths), MANY_FILES)]
+            write_json(
+                known,
+                digest(
+                    [digest(list(pool.map(_content, part))) for part in progress(parts, "checking files", len(parts))]
+                ),
+            )
+    return read_json(known)
 
 
 @contextmanager

@@ -16,9 +16,11 @@ from filelock import FileLock
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from subreg_lib import parallel
+from subreg_lib.batches import load_batches, loader_options
 from subreg_lib.config import Config
 from subreg_lib.data.images import Dataset, ImageSet
-from subreg_lib.evaluation import evaluate, load_batch
+from subreg_lib.evaluation import evaluate
 from subreg_lib.models.heads import adapt
 from subreg_lib.models.loading import RECORD, load_weights, save_model
 from subreg_lib.models.preprocessing import Preprocessing, preprocessing_of
@@ -47,8 +49,7 @@ def train(
     config = config or Config()
     if not len(data.train) or len(data.classes) < 2:
         raise ValueError(f"Training needs training images of two or more classes, and this is {data}.")
-    # Under torchrun with no GPU, Accelerate joins the processes only if it is told to use the CPU.
-    accelerator = Accelerator(cpu=not torch.cuda.is_available())
+    accelerator = Accelerator(cpu=parallel.join().device.type == "cpu")
     student: Any = copy.deepcopy(unwrap(model)).float()
     with own_random_state(config.seed):
         adapt(student.cpu(), data.classes, config.tuning, config.prompts)
@@ -107,7 +108,9 @@ def _fit(
     batches = _batches(len(data.train), config)[state["step"] :]
     loader = _loader(_Augmented(data.train, preprocessing_of(model), config), batches, accelerator)
     saved_at = clock = time.monotonic()
-    for batch, (images, labels) in progress(zip(batches, loader, strict=True), f"training {label}", len(batches)):
+    for batch, (images, labels, seeds) in progress(
+        zip(batches, loader, strict=True), f"training {label}", len(batches)
+    ):
         count = len(batch[accelerator.process_index :: accelerator.num_processes])
         step, epoch = state["step"], state["step"] // per_epoch + 1
         plain = epoch <= config.plain_epochs
@@ -116,7 +119,7 @@ def _fit(
             group["lr"] = config.lr * _schedule(step, steps, config.lr_warmup)
         # Each step has its own seed, so a resumed run draws what an unbroken one does.
         with own_random_state(_seed(config.seed, "step", step, accelerator.process_index), accelerator.device):
-            loss, logged = wrapped(images.to(accelerator.device), labels.to(accelerator.device), plain)
+            loss, logged = wrapped(images.to(accelerator.device), labels.to(accelerator.device), plain, seeds.tolist())
             # Processes' gradients are averaged, and their shares of a batch can differ.
             accelerator.backward(loss * (count * accelerator.num_processes / len(batch)))
         logged["gradient_norm"] = float(accelerator.clip_grad_norm_(trainable.values(), config.max_grad_norm))
@@ -154,15 +157,16 @@ def _seed(*parts: object) -> int:
 
 
 class _Augmented(torch.utils.data.Dataset):
-    """All epochs end to end. An item's crop depends on its position alone, whichever worker reads it."""
+    """All epochs end to end. An item's crop and its loss's seed depend on its position alone."""
 
     def __init__(self, images: ImageSet, preprocessing: Preprocessing, config: Config) -> None:
         self.images, self.preprocessing, self.config = images, preprocessing, config
 
-    def __getitem__(self, position: int) -> tuple[Tensor, int]:
+    def __getitem__(self, position: int) -> tuple[Tensor, int, int]:
         picture, label, _ = self.images[position % len(self.images)]
         with own_random_state(_seed(self.config.seed, "crop", position)):
-            return self.preprocessing.for_training(picture, self.config.min_crop), label
+            image = self.preprocessing.for_training(picture, self.config.min_crop)
+        return image, label, _seed(self.config.seed, "loss", position)
 
 
 def _batches(size: int, config: Config) -> list[Tensor]:
@@ -176,13 +180,7 @@ def _loader(dataset: _Augmented, batches: list[Tensor], accelerator: Accelerator
     """This process's share of each batch. With no share it still has to take the step, so it borrows a sample."""
     rank, processes = accelerator.process_index, accelerator.num_processes
     shares = (batch[rank::processes].tolist() or batch[:1].tolist() for batch in batches)
-    on_gpu = accelerator.device.type == "cuda"
-    workers = dataset.config.workers
-    if workers is None:  # on a CPU, workers would only take cores from the model
-        workers = min(8, os.cpu_count() or 1) if on_gpu else 0
-    return DataLoader(
-        dataset, batch_sampler=shares, num_workers=workers, pin_memory=on_gpu, generator=torch.Generator()
-    )
+    return DataLoader(dataset, batch_sampler=shares, **loader_options(accelerator.device, dataset.config.workers))
 
 
 def _add(sums: dict[str, float], batches: list[tuple[int, dict[str, float]]], where: str) -> dict[str, float]:
@@ -207,15 +205,18 @@ def _validate(objective: Objective, images: ImageSet, config: Config, plain: boo
     if not len(images):
         return {}
     model, images = objective.model.eval(), images.spread(config.val_limit)
+    parts = parallel.my_share(
+        [images[start : start + config.batch_size] for start in range(0, len(images), config.batch_size)]
+    )
     batches = []
-    with torch.no_grad(), own_random_state(config.seed, placement(model)[0]):
-        for start in range(0, len(images), config.batch_size):
-            inputs, labels, _ = load_batch(model, images[start : start + config.batch_size])
+    for part, (inputs, labels, _) in zip(parts, load_batches(model, parts, config.workers), strict=True):
+        with torch.no_grad(), own_random_state(_seed(config.seed, part.records[0].name), placement(model)[0]):
             batches.append((len(labels), objective(inputs, labels, plain)[1]))
-    means = _means(_add({}, batches, "validation"))
+    means = _means(_add({}, parallel.collect(batches), "validation"))
     if plain and objective.parts:
         del means["loss"]
-    means["accuracy"] = float(evaluate(model, images, metrics=(), precision=config.precision).correct.mean())
+    rows = evaluate(model, images, metrics=(), precision=config.precision, shard=True, workers=config.workers)
+    means["accuracy"] = float(rows.correct.mean())
     return {f"val_{name}": value for name, value in means.items()}
 
 

@@ -14,7 +14,7 @@ def black(model):
 
 def psi(model, image, regions, subsets, target, weights=(1, 1, 1)):
     """Eqs. 1-4 for a list of subsets, as one batch of kept and one of removed views: score, kept p, removed p."""
-    masks = torch.stack([torch.isin(regions, torch.tensor(subset, dtype=torch.long)) for subset in subsets])[:, None]
+    masks = torch.stack([torch.isin(regions, regions.new_tensor(subset)) for subset in subsets])[:, None]
     fill = black(model).to(image)
     kept = model(torch.where(masks, image, fill))
     removed = model(torch.where(masks, fill, image))
@@ -45,7 +45,7 @@ def ranking_terms(
     with torch.no_grad():
         probability, predicted = model(image[None])[0].softmax(0).max(0)
     order, kept, _ = search(model, image, regions, int(predicted), weights, threshold)
-    area = torch.isin(regions, torch.tensor(order)).double().mean()
+    area = torch.isin(regions, regions.new_tensor(order)).double().mean()
     if predicted != label or probability <= min_confidence or area >= max_area or kept[-1] < threshold:
         return
     image, regions = image.flip(-1), regions.flip(-1)
@@ -111,7 +111,7 @@ def _attention(block, x):
 @torch.no_grad()
 def rollout(model, images, fuse=torch.mean, discard=0.0):
     x = model.norm_pre(model._pos_embed(model.patch_embed(images)))
-    identity = joint = torch.eye(x.shape[1])
+    identity = joint = torch.eye(x.shape[1], device=x.device)
     for block in model.blocks:
         attention = fuse(_attention(block, x)[0], 1)
         for matrix in attention:
@@ -131,3 +131,27 @@ def grad_eclip(model, image, target):
     w = torch.autograd.grad(logits[0, target], output)[0][0, 0]
     s = F.cosine_similarity(q[0, :1], k[0, prefix:])
     return ((s - s.min()) / (s.max() - s.min()) * (v[0, prefix:] @ w)).relu().detach()
+
+
+def drafted_gain(model, view, candidate, tokens, score, first_block):
+    """One candidate's estimate, from attention recomputed in full with the keys and values of `tokens` swapped."""
+    x, new = (model.norm_pre(model._pos_embed(model.patch_embed(image[None]))) for image in (view, candidate))
+    x, new = x.detach().requires_grad_(), new.detach()
+    touched = torch.isin(torch.arange(x.shape[1]), tokens)[:, None]
+
+    def rest(block, x, output):
+        x = x + block.ls1(block.attn.proj(output.transpose(1, 2).flatten(2)))
+        return x + block.ls2(block.mlp(block.norm2(x)))
+
+    outputs, changes = [], []
+    for block in model.blocks:
+        attention, q, k, v = _attention(block, x)
+        _, new_q, new_k, new_v = _attention(block, new)
+        q, k, swapped = (torch.where(touched, a, b) for a, b in ((new_q, q), (new_k, k), (new_v, v)))
+        output, other = attention @ v, (q @ k.mT * block.attn.scale).softmax(-1) @ swapped
+        outputs.append(output)
+        changes.append((other - output) * ~touched)
+        x, new = rest(block, x, output), rest(block, new, other)
+    outputs, changes = [*outputs[first_block:], x], [*changes[first_block:], (new - x) * touched]
+    gradients = torch.autograd.grad(score(model.forward_head(model.norm(x))).sum(), outputs)
+    return sum(float((gradient * change.detach()).sum()) for gradient, change in zip(gradients, changes, strict=True))

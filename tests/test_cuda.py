@@ -1,6 +1,7 @@
 """The same answers on a GPU. Skipped without one."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -19,9 +20,33 @@ def test_maps_match_the_cpus(method):
     np.testing.assert_allclose([e.heatmap for e in on_gpu], [e.heatmap for e in on_cpu], atol=1e-4)
 
 
-def test_ranking_gradient_matches_the_cpus():
+@pytest.mark.parametrize("regions", ["grid", "slico"])
+@pytest.mark.parametrize("variant", ["plain", "average", "registers"])
+def test_the_drafted_order_matches_the_cpus_and_bfloat16_gives_a_whole_one(variant, regions):
+    model, images = toys.vit(variant), torch.nn.functional.interpolate(toys.pictures(3, (8, 8)), 32, mode="bicubic")
+    search = partial(sr.explain, images=images, search="draft", regions=regions)
+    on_cpu, on_gpu = search(copy.deepcopy(model).double()), search(copy.deepcopy(model).double().cuda())
+    assert [e.order.tolist() for e in on_gpu] == [e.order.tolist() for e in on_cpu]
+    assert all(sorted(e.order) == np.unique(e.regions).tolist() for e in search(model.cuda(), precision="bfloat16"))
+
+
+def test_waits_for_the_gpu_do_not_grow_with_the_candidates():
+    model, waits = toys.vit(img_size=64).cuda(), []
+    for grid in (4, 8):
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            with pytest.warns(UserWarning, match="synchroniz") as caught:
+                sr.explain(model, toys.pictures(1, (64, 64)), grid=grid, threshold=0, early_stop=True)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        waits.append(len(caught))
+    assert waits[1] < waits[0] + 10  # for 48 more candidates
+
+
+@pytest.mark.parametrize("search", ["exact", "draft"])
+def test_ranking_gradient_matches_the_cpus(search):
     model, images = toys.vit().double(), toys.pictures(3, dtype=torch.float64)
-    labels, subr = toys.predictions(model, images), sr.SubmodularRankingLoss(**toys.OPEN_GATE)
+    labels, subr = toys.predictions(model, images), sr.SubmodularRankingLoss(search=search, **toys.OPEN_GATE)
     expected = toys.gradient(subr(model, images, labels), model)
     actual = toys.gradient(subr(model.cuda(), images.cuda(), labels.cuda()), model)
     torch.testing.assert_close(actual.cpu(), expected)

@@ -56,7 +56,7 @@ def test_sampled_pairs_are_unbiased_in_value_and_gradient(monkeypatch):
     count = 8 + 7 + 6  # it takes the three heaviest of the nine pixels to reach 0.7
     draws = []
     for shift in range(count):  # each pair falls in the same number of these windows
-        monkeypatch.setattr(torch, "randperm", lambda n, shift=shift: torch.arange(n).roll(shift))
+        monkeypatch.setattr(torch, "randperm", lambda n, generator, shift=shift: torch.arange(n).roll(shift))
         draws.append(sr.SubmodularRankingLoss(pairs=3, **settings)(model, images, labels))
     assert torch.stack(draws).std() > 1e-3
     mean = torch.stack(draws).mean()

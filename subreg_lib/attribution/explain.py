@@ -18,7 +18,7 @@ from subreg_lib.attribution.scores import ScoreWeights
 from subreg_lib.attribution.search import SEARCHES, greedy_search
 from subreg_lib.attribution.views import Views
 from subreg_lib.checks import check_choice, check_range
-from subreg_lib.data.images import as_viewed, read_image
+from subreg_lib.data.pictures import as_viewed, read_image
 from subreg_lib.models.heads import class_names
 from subreg_lib.models.preprocessing import preprocessing_of
 from subreg_lib.models.runtime import Classifier, inference, own_random_state, resolve_precision
@@ -101,7 +101,7 @@ def explain(
             targets = net.predict(batch).argmax(1) if targets is None else targets
             maps = label_maps(net.model, batch, regions, grid)
             views, stop_at = Views(net, batch, maps, fill), threshold if early_stop else None
-            paths = greedy_search(views, targets, ScoreWeights(*weights), stop_at=stop_at)
+            paths = greedy_search(views, targets, ScoreWeights(*weights), search=search, stop_at=stop_at)
             # Without the whole order there is no heat to share out, so the map is the selection.
             heatmaps = [
                 path.mask(len(path.order)).astype(np.float32) if early_stop else path.heatmap() for path in paths

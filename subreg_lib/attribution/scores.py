@@ -3,6 +3,9 @@
 import math
 from dataclasses import astuple, dataclass
 
+import torch
+from torch import Tensor
+
 from subreg_lib.checks import check_range
 from subreg_lib.shapes import Labels, Logits, Scores
 
@@ -20,6 +23,12 @@ def confidence(kept: Logits) -> Scores:
 def collaboration(removed: Logits, targets: Labels) -> Scores:
     """Eq. 3: how much of the target's probability is gone when the subset is hidden."""
     return 1 - consistency(removed, targets)
+
+
+def margin(logits: Logits, targets: Labels) -> Scores:
+    """The target's log-odds: its probability is the sigmoid of this."""
+    others = logits.scatter(1, targets[:, None], -torch.inf)
+    return logits.gather(1, targets[:, None])[:, 0] - others.logsumexp(1)
 
 
 @dataclass(frozen=True)
@@ -45,3 +54,6 @@ class ScoreWeights:
 
     def of_removed(self, removed: Logits, targets: Labels) -> Scores:
         return self.collaboration * collaboration(removed, targets)
+
+    def of_views(self, logits: Logits, targets: Labels, removed: Tensor) -> Scores:
+        return torch.where(removed, self.of_removed(logits, targets), self.of_kept(logits, targets))

@@ -8,7 +8,7 @@ from torch import Tensor
 from subreg_lib.attribution.regions import Fill, hidden_pixel, patch_regions, renumber
 from subreg_lib.models import vit
 from subreg_lib.models.runtime import Classifier, at_least_float32
-from subreg_lib.shapes import Images, Keep, LabelMaps, Logits
+from subreg_lib.shapes import Images, Keep, LabelMaps, Logits, Tokens
 
 
 def hide(images: Images, regions: LabelMaps, keep: Keep, fill: Tensor) -> Images:
@@ -21,6 +21,8 @@ class Views:
 
     def __init__(self, net: Classifier, images: Images, regions: LabelMaps, fill: Fill) -> None:
         self.net, self.chunk = net, net.chunk(images)
+        # A GPU's chunk is sized for passes that keep no activations.
+        self.graph_chunk = self.chunk if net.device.type == "cpu" else max(1, self.chunk // 4)
         self.images = images.detach().to(net.device, net.dtype)
         self.regions = renumber(regions.to(net.device))
         self.fill = hidden_pixel(net.model, self.images, fill)
@@ -36,16 +38,24 @@ class Views:
             # The prefix tokens are the same in both, so any region will do for them.
             self._token_region = torch.nn.functional.pad(self._token_region, (net.model.num_prefix_tokens, 0))
 
+    def table(self, *leading: int) -> Tensor:
+        """Zeros of shape (*leading, image, region), in the logits' type."""
+        return at_least_float32(self.images.new_zeros(*leading, *self.pixels.shape))
+
     def _from_pixels(self, image: Tensor, keep: Keep) -> Logits:
         return self.net(hide(self.images[image], self.regions[image], keep, self.fill))
 
+    def tokens(self, image: Tensor, keep: Keep) -> Tokens:
+        """What the blocks of a stock ViT are given."""
+        if self._token_region is None:
+            return vit.embed(self.net.model, hide(self.images[image], self.regions[image], keep, self.fill))
+        return torch.where(keep.gather(1, self._token_region[image])[..., None], self._shown[image], self._hidden)
+
     def _from_tokens(self, image: Tensor, keep: Keep) -> Logits:
-        assert self._token_region is not None
-        shown = keep.gather(1, self._token_region[image])[..., None]
-        return at_least_float32(vit.classify(self.net.model, torch.where(shown, self._shown[image], self._hidden)))
+        return at_least_float32(vit.classify(self.net.model, self.tokens(image, keep)))
 
     def logits(self, image: Tensor, keep: Keep) -> Logits:
-        forward = self._from_pixels if self._token_region is None else self._from_tokens
+        forward = self._from_tokens if self.net.stock else self._from_pixels
         parts = -(-len(image) // self.chunk)  # of even size: a small last chunk would run inefficiently
         return torch.cat(list(map(forward, image.tensor_split(parts), keep.tensor_split(parts))))
 
@@ -53,9 +63,7 @@ class Views:
         self, image: Tensor, keep: Keep, upstream: Logits, parameters: Sequence[Tensor], totals: Sequence[Tensor]
     ) -> None:
         """Add to `totals` the parameters' gradients, given those of the views' logits. One chunk's graph is alive."""
-        # Activations are kept now; a GPU's chunk was sized for passes that keep none.
-        size = self.chunk if self.net.device.type == "cpu" else max(1, self.chunk // 4)
-        for part in upstream.any(1).nonzero()[:, 0].split(size) if upstream.any() else ():
+        for part in upstream.any(1).nonzero()[:, 0].split(self.graph_chunk) if upstream.any() else ():
             with torch.enable_grad():
                 logits = self._from_pixels(image[part], keep[part])
             gradients = torch.autograd.grad(logits, parameters, upstream[part], materialize_grads=True)

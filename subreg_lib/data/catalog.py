@@ -1,4 +1,4 @@
-"""Data sets by name or folder."""
+"""Data sets by name, folder or CSV file."""
 
 import hashlib
 import os
@@ -11,8 +11,8 @@ from filelock import FileLock
 from torchvision.datasets.utils import download_and_extract_archive, download_url
 
 from subreg_lib.checks import check_choice, check_range
-from subreg_lib.data import cub, demo, folders, imagenet
-from subreg_lib.data.images import Dataset
+from subreg_lib.data import cub, demo, detection, folders, imagenet, listing
+from subreg_lib.data.images import UNLABELLED, Dataset
 from subreg_lib.storage import home
 
 NAMES = ("demo", "smoke", "cub20", "cub200", "imagenet100", "imagenet1k")
@@ -23,12 +23,24 @@ def load_dataset(
     root: str | os.PathLike[str] | None = None,
     *,
     classes: int | Sequence[str] | None = None,
+    boxes: str | os.PathLike[str] | None = None,
+    labels: bool = True,
 ) -> Dataset:
-    """A data set by name (with `root`, your copy of it) or by folder. `classes` keeps the first n, or those named."""
+    """A data set by name (with `root`, your copy of it), by folder, or by CSV file (with `root`, its pictures' folder).
+
+    `classes` keeps the first n, or those named. `boxes` is a COCO JSON file or a folder of Pascal VOC XML files.
+    With `labels=False`, every picture is an unlabelled test image.
+    """
     if not isinstance(name, str) or name not in NAMES:
-        if isinstance(name, str) and Path(name).name == name and not Path(name).exists():
+        if isinstance(name, str) and Path(name).name == name and not (Path(name).suffix or Path(name).exists()):
             check_choice("data set or folder", name, NAMES)
-        data = _read(Path(name))
+        path = _absolute(name)
+        if path.is_file() or path.suffix.lower() in listing.SUFFIXES:
+            data = listing.read(path, _absolute(root) if root else path.parent)
+        elif root is not None:
+            raise ValueError(f"{name} is a folder already, so root={str(root)!r} has no meaning. Give one of them.")
+        else:
+            data = _read(path, labels)
     elif name in demo.SIZES:
         if root is not None:
             raise ValueError(f"The {name} set is drawn by subreg and takes no folder. Choose a profile for your data.")
@@ -43,17 +55,30 @@ def load_dataset(
         data = _read(Path(root))
         if name == "imagenet100":
             data = _subset(data, sorted(set(_imagenet100(Path(root).expanduser())) & set(data.classes)))
-    return data if classes is None else _subset(data, classes)
+    if classes is not None:
+        data = _subset(data, classes)
+    if boxes is not None:
+        data = detection.with_boxes(data, _absolute(boxes))
+    return data if labels else _without_labels(data)
 
 
-def _read(folder: Path) -> Dataset:
-    folder = folder.expanduser().resolve()
+def _absolute(path: str | os.PathLike[str]) -> Path:
+    return Path(path).expanduser().resolve()
+
+
+def _read(folder: Path, labels: bool = True) -> Dataset:
+    folder = _absolute(folder)
     if not folder.is_dir():
         raise FileNotFoundError(f"There is no data folder at {folder}.")
-    for layout in (cub, imagenet):
+    for layout in (cub, imagenet, detection):
         if root := layout.find(folder):
             return layout.read(root)
-    return folders.read(folder)
+    return folders.read(folder, labels)
+
+
+def _without_labels(data: Dataset) -> Dataset:
+    records = [r._replace(label=UNLABELLED) for split in (data.train, data.val, data.test) for r in split.records]
+    return replace(Dataset.from_records(data.test.root, [], [], records), synthetic=data.synthetic)
 
 
 def _subset(data: Dataset, classes: int | Sequence[str]) -> Dataset:

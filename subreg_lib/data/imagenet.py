@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from subreg_lib.data.annotations import Box, read_kaggle_boxes, read_xml_label
-from subreg_lib.data.images import Dataset, Record, image_names
+from subreg_lib.data.annotations import Box, read_kaggle_boxes, read_xml
+from subreg_lib.data.images import Dataset, Record
+from subreg_lib.data.pictures import image_names
 
 IMAGES, ANNOTATIONS = "ILSVRC/Data/CLS-LOC", "ILSVRC/Annotations/CLS-LOC"
 # The 100 classes of Tian et al. (2020).
@@ -26,7 +27,9 @@ def _split(root: Path, split: str) -> list[tuple[str, str, tuple[Box, ...] | str
         if not synset:
             if not (root / xml).exists():
                 raise ValueError(f"{name} has no label: it is not in LOC_{split}_solution.csv, and {xml} is missing.")
-            synset = read_xml_label(root / xml)
+            synset = read_xml(root / xml).main_class() or ""
+            if not synset:
+                raise ValueError(f"The annotation {root / xml} names no object.")
         found.append((f"{IMAGES}/{split}/{name}", synset, boxes))
     return found
 

@@ -1,4 +1,4 @@
-"""Pictures as a viewer shows them, and labelled sets of them."""
+"""Labelled sets of pictures."""
 
 import os
 from collections import defaultdict
@@ -10,54 +10,24 @@ from pathlib import Path
 from typing import NamedTuple, overload
 from zlib import crc32
 
-import numpy as np
-import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
 from subreg_lib.checks import check_range
-from subreg_lib.data.annotations import Box, read_xml_boxes
+from subreg_lib.data.annotations import Annotation, Box, Frame, read_xml
+from subreg_lib.data.pictures import place_boxes, read_image
 from subreg_lib.progress import progress
-from subreg_lib.storage import digest, home, write_json
+from subreg_lib.storage import digest, files_digest, home, write_json
 
-SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff")
 VAL_SHARE, VAL_PER_CLASS = 0.1, 50
-
-
-def as_viewed(picture: Image.Image) -> Image.Image:
-    """Upright 8-bit RGB, with transparency over white."""
-    picture = ImageOps.exif_transpose(picture)
-    if picture.mode.startswith("I;16"):  # Pillow would clip these at 255
-        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-    if picture.has_transparency_data:
-        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-    return picture.convert("RGB")
-
-
-def read_image(path: str | os.PathLike[str]) -> Image.Image:
-    try:
-        with Image.open(Path(path).expanduser()) as picture:
-            return as_viewed(picture)
-    except FileNotFoundError:
-        raise FileNotFoundError(f"There is no image at {path}.") from None
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise ValueError(f"Cannot read the image {path}: {error}") from None
-
-
-def image_names(folder: Path) -> list[str]:
-    """The pictures at any depth below a folder, as relative paths, without hidden files and folders."""
-    names = []
-    for parent, folders, files in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        prefix = "".join(f"{part}/" for part in Path(parent).relative_to(folder).parts)
-        names += [prefix + name for name in files if name.lower().endswith(SUFFIXES) and not name.startswith(".")]
-    return sorted(names)
+UNLABELLED = -1
 
 
 class Record(NamedTuple):
     name: str  # the file, relative to the set's root
     label: int
     boxes: tuple[Box, ...] | str = ()  # or the XML file that may hold them, relative to the root
+    frame: Frame = None
 
 
 class Sample(NamedTuple):
@@ -90,11 +60,12 @@ class ImageSet:
     def __getitem__(self, index: int | slice) -> "Sample | ImageSet":
         if isinstance(index, slice):
             return replace(self, records=self.records[index])
-        name, label, boxes = self.records[index]
+        name, label, boxes, frame = self.records[index]
         picture = read_image(self.root / name)
         if isinstance(boxes, str):
-            boxes = read_xml_boxes(self.root / boxes, self.classes[label], picture.size)
-        return Sample(picture, label, torch.tensor(boxes, dtype=torch.float32).reshape(-1, 4))
+            annotation = read_xml(self.root / boxes) if (self.root / boxes).exists() else Annotation([], None)
+            boxes, frame = annotation.boxes(None if label == UNLABELLED else self.classes[label]), annotation.frame
+        return Sample(picture, label, place_boxes(boxes, frame, picture))
 
     def _by_class(self) -> list[list[Record]]:
         """Each class's records, shuffled in a way that depends on nothing but their names."""
@@ -121,25 +92,33 @@ class ImageSet:
         return replace(self, records=rest), replace(self, records=[r for r in self.records if r.name in held])
 
     def fingerprint(self) -> str:
-        """Changes with the classes, labels and boxes, and with any file's name, size or modification time."""
-
-        def stamp(name: object) -> tuple[int, int] | None:
-            if not isinstance(name, str) or not os.path.exists(path := os.path.join(self.root, name)):
-                return None
-            status = os.stat(path)
-            return status.st_size, status.st_mtime_ns
-
-        return digest(list(self.classes), [(*r, stamp(r.name), stamp(r.boxes)) for r in self.records])
+        """Changes with the classes, labels, boxes and files' contents, but not when the files are copied or moved."""
+        names = [name for r in self.records for name in (r.name, r.boxes) if isinstance(name, str)]
+        return digest(list(self.classes), list(self.records), files_digest(self.root, names))
 
     def check_readable(self) -> None:
-        """Decode every picture, once for these files, so that a bad one is named now and not hours into a run."""
+        """Read every picture, once for these files, so that bad ones are named now and not hours into a run."""
         checked = home() / "cache" / "readable" / self.fingerprint()
         if checked.exists():
             return
+
+        def fault(index: int) -> str:
+            try:
+                self[index]
+            except (ValueError, OSError) as error:
+                return str(error)
+            return ""
+
         with ThreadPoolExecutor() as pool:
-            starts = range(0, len(self), 256)
-            for start in progress(starts, "checking images", len(starts)):
-                list(pool.map(lambda r: read_image(self.root / r.name).size, self.records[start : start + 256]))
+            parts = [range(len(self))[start : start + 256] for start in range(0, len(self), 256)]
+            faults = [
+                text
+                for part in progress(parts, "checking images", len(parts))
+                for text in pool.map(fault, part)
+                if text
+            ]
+        if faults:
+            raise ValueError("\n".join(faults[:20]) + f"\n... and {len(faults) - 20} more." * (len(faults) > 20))
         write_json(checked, len(self))
 
 
@@ -170,11 +149,14 @@ class Dataset:
 
     def __repr__(self) -> str:
         sizes = f"{len(self.train)} train, {len(self.val)} val, {len(self.test)} test"
+        if bare := sum(record.label == UNLABELLED for record in self.test.records):
+            sizes += f", of which {bare} unlabelled"
         return f"Dataset({len(self.classes)} classes, {sizes}{', synthetic' if self.synthetic else ''})"
 
     def keep_classes(self, classes: Sequence[str]) -> "Dataset":
-        """Only these classes, numbered in the order given."""
-        new_label = {self.classes.index(name): label for label, name in enumerate(classes)}
+        """Only these classes, numbered in the order given. Some may have no images."""
+        old_label = {name: label for label, name in enumerate(self.classes)}
+        new_label = {old_label[name]: label for label, name in enumerate(classes) if name in old_label}
 
         def keep(images: ImageSet) -> ImageSet:
             records = [r._replace(label=new_label[r.label]) for r in images.records if r.label in new_label]

@@ -10,7 +10,7 @@ from torchvision.transforms import RandomResizedCrop
 
 from subreg_lib.attribution.cam import Activations, activations, gradient_cam
 from subreg_lib.checks import check_range
-from subreg_lib.losses.base import Regulariser
+from subreg_lib.losses.base import Regulariser, Seeds
 from subreg_lib.models import vit
 from subreg_lib.models.runtime import Classifier
 from subreg_lib.shapes import Images, Labels, Maps
@@ -48,7 +48,7 @@ class GradCAMConsistencyLoss(Regulariser):
     shrink: bool = False  # scale the composite down to the input size: four times fewer tokens
     pooled: bool = False  # average the gradient over positions, as Grad-CAM does and GC's own code does not
 
-    def terms(self, model: nn.Module, images: Images, labels: Labels) -> dict[str, Tensor]:
+    def terms(self, model: nn.Module, images: Images, labels: Labels, seeds: Seeds = None) -> dict[str, Tensor]:
         single, found = _training_cam(model, images, labels, self.pooled)
         composite, quadrant = composites(images, labels)
         expected = _tile(single[:, None] * quadrant[..., None, None])
@@ -97,7 +97,7 @@ class ContrastiveGradCAMLoss(Regulariser):
         check_range("temperature", self.temperature, 1e-6)
         check_range("min_crop", self.min_crop, 0, 1)
 
-    def terms(self, model: nn.Module, images: Images, labels: Labels) -> dict[str, Tensor]:
+    def terms(self, model: nn.Module, images: Images, labels: Labels, seeds: Seeds = None) -> dict[str, Tensor]:
         crops = random_crops(images, self.min_crop)
         maps, found = _training_cam(model, images, None, self.pooled)
         cropped_maps, cropped = _training_cam(model, warp(images, crops), found.logits.argmax(1), self.pooled)

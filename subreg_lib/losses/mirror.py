@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from subreg_lib.attribution.regions import Fill, Regions, hidden_pixel, label_maps, renumber
 from subreg_lib.attribution.views import hide
 from subreg_lib.checks import check_range
-from subreg_lib.losses.base import Regulariser
+from subreg_lib.losses.base import Regulariser, Seeds, generators
 from subreg_lib.models.runtime import Classifier
 from subreg_lib.shapes import Images, Labels
 
@@ -23,7 +23,7 @@ class MirrorConsistencyLoss(Regulariser):
     Equal logits on all such pairs imply equal search paths, and no search is run. Weight 0 is the masked control.
     """
 
-    name = "mirror"
+    name, version = "mirror", 2
     weight: float = 5.0
     views: int = 2  # masked pairs an image
     regions: Regions = "grid"
@@ -35,11 +35,15 @@ class MirrorConsistencyLoss(Regulariser):
         check_range("weight", self.weight, 0)
         check_range("views", self.views, 1)
 
-    def terms(self, model: nn.Module, images: Images, labels: Labels) -> dict[str, Tensor]:
+    def terms(self, model: nn.Module, images: Images, labels: Labels, seeds: Seeds = None) -> dict[str, Tensor]:
         net = Classifier(model)
-        regions = renumber(label_maps(net.model, images, self.regions, self.grid)).repeat(self.views, 1, 1)
-        chance = torch.empty(len(regions), 1).uniform_(*KEEP_RANGE)
-        keep = (torch.rand(len(regions), int(regions.max()) + 1) < chance).to(images.device)
+        regions = renumber(label_maps(net.model, images, self.regions, self.grid))
+        counts = (regions.amax((1, 2)) + 1).tolist()
+        keep = torch.zeros(self.views, len(images), max(counts), dtype=torch.bool)
+        for i, (count, generator) in enumerate(zip(counts, generators(seeds, len(images)), strict=True)):
+            chance = torch.empty(self.views, 1).uniform_(*KEEP_RANGE, generator=generator)
+            keep[:, i, :count] = torch.rand(self.views, count, generator=generator) < chance
+        regions, keep = regions.repeat(self.views, 1, 1), keep.flatten(0, 1).to(images.device)
         masked = hide(images.repeat(self.views, 1, 1, 1), regions, keep, hidden_pixel(net.model, images, self.fill))
         logits = net(torch.cat([masked, masked.flip(-1)]))
         return {

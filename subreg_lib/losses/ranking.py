@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from subreg_lib.attribution.draft import check_draftable
 from subreg_lib.attribution.paths import THRESHOLD, Path
 from subreg_lib.attribution.regions import Fill, Regions, label_maps
 from subreg_lib.attribution.scores import ScoreWeights, consistency
 from subreg_lib.attribution.search import SEARCHES, greedy_search
 from subreg_lib.attribution.views import Views
 from subreg_lib.checks import check_choice, check_range
-from subreg_lib.losses.base import Regulariser
+from subreg_lib.losses.base import Regulariser, Seeds, generators
 from subreg_lib.models.runtime import Classifier, at_least_float32, inference, unwrap
 from subreg_lib.shapes import Images, Keep, LabelMaps, Labels
 
@@ -27,13 +28,13 @@ class _Pairs(NamedTuple):
     selection: int
 
 
-def _pairs(path: Path, width: int, sample: int | None) -> _Pairs:
+def _pairs(path: Path, width: int, sample: int | None, generator: torch.Generator) -> _Pairs:
     """All (step, rival) pairs along a path, or a uniform sample, whose mean estimates Eq. 5 without bias."""
     order, steps = torch.from_numpy(path.order), torch.arange(len(path.order))
     picked_at = torch.full((int(path.regions.max()) + 1,), len(order)).index_put((order,), steps)
     step, rival = (picked_at > steps[:, None]).nonzero(as_tuple=True)
     if sample is not None:
-        drawn = torch.randperm(len(step))[:sample]
+        drawn = torch.randperm(len(step), generator=generator)[:sample]
         step, rival = step[drawn], rival[drawn]
     # The winners that are needed: those of the pairs' steps, and the last, which completes the selection.
     won, winners = torch.cat([step, steps[-1:]]).unique(return_inverse=True)
@@ -66,7 +67,7 @@ class SubmodularRankingLoss(Regulariser):
     holds the shares of the batch that were `correct`, also `confident`, and `passed` the whole gate.
     """
 
-    name = "subr"
+    name, version = "subr", 2
     pairs: int | None = None  # sample this many pairs an image; None takes all
     margin: float = 0.05  # delta
     threshold: float = THRESHOLD
@@ -88,17 +89,23 @@ class SubmodularRankingLoss(Regulariser):
             check_range(name, getattr(self, name), 0, 1)
         ScoreWeights(*self.weights)
 
-    def terms(self, model: nn.Module, images: Images, labels: Labels) -> dict[str, Tensor]:
+    def terms(self, model: nn.Module, images: Images, labels: Labels, seeds: Seeds = None) -> dict[str, Tensor]:
         model = unwrap(model)
         parameters = [p for p in model.parameters() if p.requires_grad and torch.is_grad_enabled()]
         with inference(model, self.precision, self.chunk) as net:
+            if self.search == "draft":  # now, and not when a first sample gets through the gate
+                check_draftable(net)
             images, labels = images.detach().to(net.device), labels.to(net.device)
             passed, regions, paths = self._gate(net, images, labels)
             value = at_least_float32(torch.zeros((), device=net.device, dtype=net.dtype))
             gradients = [at_least_float32(torch.zeros_like(p)) for p in parameters]
             if paths:
                 mirrored = Views(net, images[passed].flip(-1), regions.flip(-1), self.fill)
-                value = self._on_mirror(mirrored, labels[passed], paths, len(images), gradients)
+                draws, width = generators(seeds, len(images)), mirrored.pixels.shape[1]
+                pairs = [
+                    _pairs(path, width, self.pairs, draws[i]) for i, path in zip(passed.tolist(), paths, strict=True)
+                ]
+                value = self._on_mirror(mirrored, labels[passed], pairs, len(images), gradients)
         return {self.name: _WithGradients.apply(value, gradients, *parameters)}
 
     def _gate(self, net: Classifier, images: Images, labels: Labels) -> tuple[Tensor, LabelMaps, list[Path]]:
@@ -109,18 +116,19 @@ class SubmodularRankingLoss(Regulariser):
         regions, paths = label_maps(net.model, images, self.regions, self.grid)[index], []
         if len(index):
             views, weights = Views(net, images[index], regions, self.fill), ScoreWeights(*self.weights)
-            paths = greedy_search(views, labels[index], weights, stop_at=self.threshold, max_area=self.max_area)
+            paths = greedy_search(
+                views, labels[index], weights, search=self.search, stop_at=self.threshold, max_area=self.max_area
+            )
         small = [i for i, path in enumerate(paths) if path.reaches(self.threshold) and path.area[-1] < self.max_area]
         counts = {"correct": int(correct.sum()), "confident": len(index), "passed": len(small)}
         self.stats = {name: count / len(images) for name, count in counts.items()}
         return index[small], regions[small], [paths[i] for i in small]
 
     def _on_mirror(
-        self, views: Views, labels: Labels, paths: list[Path], batch: int, gradients: list[Tensor]
+        self, views: Views, labels: Labels, pairs: list[_Pairs], batch: int, gradients: list[Tensor]
     ) -> Tensor:
         """Eq. 7, summed over the paths and divided by `batch`. Its gradient is added to `gradients`."""
         weights = ScoreWeights(*self.weights)
-        pairs = [_pairs(path, views.pixels.shape[1], self.pairs) for path in paths]
         sizes = [len(found.subsets) for found in pairs]
         image = torch.repeat_interleave(torch.tensor(sizes)).to(labels.device)
         subsets = torch.cat([found.subsets for found in pairs]).to(labels.device)

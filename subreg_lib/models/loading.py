@@ -1,99 +1,83 @@
-"""Models from timm, and models to and from a run's folder (docs/runs.md has the format)."""
+"""`sr.load_model`, and models to and from a run's folder (docs/runs.md has the format)."""
 
 import hashlib
-import json
 import os
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import timm
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from subreg_lib.checks import check_choice
-from subreg_lib.models import vit
-from subreg_lib.models.heads import add_mlp_head, class_ids, has_mlp_head
-from subreg_lib.models.preprocessing import (
-    image_size,
-    knows_preprocessing,
-    preprocessing_of,
-    set_preprocessing,
-    update_cfg,
-)
+from subreg_lib.models import huggingface
+from subreg_lib.models.building import WEIGHT_SUFFIXES, create, from_weights, recipe
+from subreg_lib.models.heads import add_mlp_head, class_ids, has_mlp_head, name_classes
+from subreg_lib.models.preprocessing import knows_preprocessing, preprocessing_of, set_preprocessing
 from subreg_lib.models.prompts import add_prompts, prompt_layout
 from subreg_lib.models.runtime import default_device, inference, own_random_state
 from subreg_lib.storage import atomic, digest, read_json, write_json
 
 FORMAT = 1
 RECORD, WEIGHTS = "run.json", "model.safetensors"
-_WEIGHT_SOURCES = {"checkpoint_path", "pretrained_cfg", "pretrained_cfg_overlay", "cache_dir"}
 
 
-def load_model(name: str | os.PathLike[str], *, device: str | torch.device | None = None, **options: Any) -> nn.Module:
-    """A timm model by name, or the model in a run's folder; in eval mode, and on the GPU if there is one.
+def load_model(
+    name: str | os.PathLike[str],
+    *,
+    architecture: str | None = None,
+    classes: Sequence[str] | None = None,
+    device: str | torch.device | None = None,
+    **options: Any,
+) -> nn.Module:
+    """A model in eval mode, on the GPU if there is one. docs/api.md lists what `name` can be.
 
-    Other keywords go to `timm.create_model`. `pretrained` defaults to True, and `img_size` works for CNNs too.
+    A weights file needs its `architecture`, a timm name. `classes` names the outputs, in order. Other keywords go to
+    `timm.create_model`: `pretrained` defaults to True, and `img_size` works for CNNs too.
     """
-    path = Path(name).expanduser()
-    if isinstance(name, str) and not (path / RECORD).exists() and (":" in name[2:] or path.name == name):
-        model = _create(name, **options)
-    else:
+    path, text = Path(name).expanduser(), isinstance(name, str)
+    if architecture is not None:
+        model = from_weights(path, architecture, **options)
+    elif path.is_file() or path.suffix in WEIGHT_SUFFIXES:
+        raise ValueError(f"{name} needs its architecture, as in architecture='deit_tiny_patch16_224'.")
+    elif (path / RECORD).exists():
         model = _load_run(path, options)
+    elif (path / "config.json").exists():
+        by_timm = "pretrained_cfg" in read_json(path / "config.json")
+        model = _load_export(path, options) if by_timm else huggingface.load(path.resolve(), **options)
+    elif text and str(name).startswith(huggingface.PREFIX):
+        model = huggingface.load(str(name).removeprefix(huggingface.PREFIX), **options)
+    elif text and (":" in str(name)[2:] or path.name == name):
+        model = create(str(name), **options)
+    else:
+        raise _no_run(path)
+    if classes is not None:
+        name_classes(model, classes)
     return model.to(device or default_device()).eval()
 
 
-def _create(name: str, pretrained: bool = True, **options: Any) -> nn.Module:
-    architecture, _, tag = name.partition(".")
-    if ":" not in name:  # hf-hub: and local-dir: names are timm's to judge
-        check_choice("model", architecture, timm.list_models())
-        if tag:
-            check_choice("model", name, timm.list_pretrained(f"{architecture}.*") or [architecture])
-    given = dict(options)
-    size = options.get("img_size")
-    if size is not None:
-        size = image_size(size)
-    if size and ":" not in name and not getattr(timm.get_pretrained_cfg(name), "fixed_input_size", True):
-        del options["img_size"]  # a CNN takes any size, so only its preprocessing changes
-    try:
-        model = timm.create_model(name, pretrained=pretrained, **options)
-    except TypeError as error:
-        raise ValueError(f"timm cannot build {name} with {options}: {error}") from None
-    if size:
-        channels = model.pretrained_cfg["input_size"][0]
-        update_cfg(model, input_size=(channels, *size))
-    portable = {key: value for key, value in given.items() if key not in _WEIGHT_SOURCES and _is_json(value)}
-    model.subreg_recipe = {"name": name, "pretrained": pretrained and portable == given, "options": portable}
+def _load_export(folder: Path, options: dict[str, Any]) -> nn.Module:
+    """A run trained from it is rebuilt from the architecture, so that it outlives this folder."""
+    config = read_json(folder / "config.json")
+    model: Any = create(f"local-dir:{folder}", **options)
+    built_with = config.get("model_args", {}) | model.subreg_recipe["options"]
+    model.subreg_recipe = {"name": config["architecture"], "pretrained": False, "options": built_with}
     return model
 
 
-def _is_json(value: object) -> bool:
-    try:
-        json.dumps(value)
-    except TypeError:
-        return False
-    return True
-
-
-def _recipe(model: Any) -> dict[str, Any]:
-    """How to build this architecture again."""
-    if hasattr(model, "subreg_recipe"):
-        return model.subreg_recipe
-    options = {}
-    if vit.is_vit(model):
-        options = {"img_size": preprocessing_of(model).size, "patch_size": model.patch_embed.patch_size}
-    return {"name": model.pretrained_cfg.get("architecture", ""), "pretrained": False, "options": options}
-
-
-def _probe(model: nn.Module) -> Tensor:
+def probe(model: nn.Module) -> Tensor:
     """Logits of a fixed pattern. They expose a rebuilt model that has the right shapes but other layers."""
     preprocessing = preprocessing_of(model)
     pattern = torch.empty(1, len(preprocessing.mean), *preprocessing.size)
     pattern = (0.37 * torch.arange(pattern.numel(), dtype=torch.float64)).sin().view_as(pattern)
     with inference(model, "float32") as net:
         return net(pattern)[0, :16].cpu()
+
+
+def gives(model: nn.Module, expected: Tensor) -> bool:
+    return bool((probe(model) - expected).norm() <= 0.01 * expected.norm() + 1e-4)
 
 
 def model_digest(model: nn.Module) -> str:
@@ -107,36 +91,46 @@ def model_digest(model: nn.Module) -> str:
     return digest(weights.hexdigest(), repr(model), pooling, preprocessing, class_ids(model))
 
 
-def save_model(model: nn.Module, folder: Path, record: dict[str, Any]) -> None:
-    """Write a run. Frozen weights that are still the public checkpoint's are left out."""
-    recipe, state = _recipe(model), {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
+def _save_weights(model: Any, folder: Path) -> dict[str, Any]:
+    """Returns how to build the model again. Frozen weights that are still the public checkpoint's are left out."""
+    if huggingface.is_transformers(model):  # its own files, which its later releases will know how to read
+        model.save_pretrained(folder)
+        return {"name": huggingface.PREFIX, "pretrained": False, "options": {}, "needs_checkpoint": False}
+    built, state = recipe(model), {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
     frozen = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
     shared = []
-    if frozen and recipe["pretrained"]:
+    if frozen and built["pretrained"]:
         with own_random_state():
-            public = _create(recipe["name"], **recipe["options"]).state_dict()
+            public = create(built["name"], **built["options"]).state_dict()
         shared = [name for name in frozen if name in public and torch.equal(public[name], state[name])]
     with atomic(folder / WEIGHTS) as scratch:
         save_file({name: tensor for name, tensor in state.items() if name not in shared}, scratch)
+    return {**built, "needs_checkpoint": bool(shared)}
+
+
+def save_model(model: nn.Module, folder: Path, record: dict[str, Any]) -> None:
     prompts, deep = prompt_layout(model)
     description = {
-        **recipe,
-        "needs_checkpoint": bool(shared),
+        **_save_weights(model, folder),
         "classes": class_ids(model),
         "preprocessing": asdict(preprocessing_of(model)),
         "mlp_head": has_mlp_head(model),
         "prompts": prompts,
         "deep_prompts": deep,
-        "probe": _probe(model).tolist(),
+        "probe": probe(model).tolist(),
     }
     write_json(folder / RECORD, {"format": FORMAT, "model": description, **record})  # last: it marks the run finished
 
 
-def read_record(folder: Path) -> dict[str, Any]:
+def _no_run(folder: Path) -> FileNotFoundError:
     if not folder.is_dir():
-        raise FileNotFoundError(f"There is no run folder at {folder}.")
+        return FileNotFoundError(f"There is no run folder at {folder}.")
+    return FileNotFoundError(f"{folder} has no {RECORD}: it is not a run, or its training has not finished.")
+
+
+def read_record(folder: Path) -> dict[str, Any]:
     if not (folder / RECORD).exists():
-        raise FileNotFoundError(f"{folder} has no {RECORD}: it is not a run, or its training has not finished.")
+        raise _no_run(folder)
     record = read_json(folder / RECORD)
     if record.get("format") != FORMAT:
         raise ValueError(f"{folder} has run format {record.get('format')}, and this subreg reads {FORMAT}. Upgrade it.")
@@ -147,14 +141,15 @@ def load_weights(model: Any, folder: Path) -> None:
     """Load a finished run into a model of its architecture, and check that it computes what was saved."""
     saved = read_record(folder)["model"]
     try:
-        model.load_state_dict(load_file(folder / WEIGHTS), strict=not saved["needs_checkpoint"])
+        own = saved["name"] != huggingface.PREFIX
+        state = load_file(folder / WEIGHTS) if own else huggingface.load(folder).state_dict()
+        model.load_state_dict(state, strict=not saved["needs_checkpoint"])
     except SafetensorError as error:
         raise ValueError(f"{folder / WEIGHTS} is damaged: {error}") from None
     except RuntimeError:
         fits = False
     else:
-        expected = torch.tensor(saved["probe"])
-        fits = bool((_probe(model) - expected).norm() <= 0.01 * expected.norm() + 1e-4)
+        fits = gives(model, torch.tensor(saved["probe"]))
     if not fits:
         raise ValueError(
             f"{saved['name']} with {saved['options']} is not the model saved in {folder}. "
@@ -163,18 +158,22 @@ def load_weights(model: Any, folder: Path) -> None:
     model.subreg_run = folder
 
 
+def _rebuild(saved: dict[str, Any], options: dict[str, Any]) -> nn.Module:
+    model: Any = create(saved["name"], saved["needs_checkpoint"], **saved["options"] | options)
+    model.reset_classifier(len(saved["classes"]))
+    if saved["mlp_head"]:
+        add_mlp_head(model)
+    if saved["prompts"]:
+        add_prompts(model, saved["prompts"], deep=saved["deep_prompts"])
+    model.subreg_recipe["pretrained"] = saved["pretrained"]
+    return model
+
+
 def _load_run(folder: Path, options: dict[str, Any]) -> nn.Module:
     saved = read_record(folder)["model"]
-    options = {**saved["options"], **options}
     with own_random_state():
-        model: Any = _create(saved["name"], saved["needs_checkpoint"], **options)
-        model.reset_classifier(len(saved["classes"]))
-        if saved["mlp_head"]:
-            add_mlp_head(model)
-        if saved["prompts"]:
-            add_prompts(model, saved["prompts"], deep=saved["deep_prompts"])
-    model.subreg_recipe["pretrained"] = saved["pretrained"]
+        model = huggingface.load(folder, **options) if saved["name"] == huggingface.PREFIX else _rebuild(saved, options)
     set_preprocessing(model, **saved["preprocessing"])
-    update_cfg(model, label_names=saved["classes"], num_classes=len(saved["classes"]))
+    name_classes(model, saved["classes"])
     load_weights(model, folder.resolve())
     return model

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torchvision.transforms import InterpolationMode, v2
 
 from subreg_lib.checks import check_choice, check_range
+from subreg_lib.models import huggingface
 
 MAX_SIDE = 2048
 
@@ -65,8 +66,15 @@ class Preprocessing:
         return self.normalize(v2.RandomHorizontalFlip()(crop(picture)))
 
 
+def cfg_of(model: Any) -> dict[str, Any]:
+    """timm's record of a model's preprocessing and classes, or the same for a transformers model."""
+    if hasattr(model, "pretrained_cfg"):
+        return model.pretrained_cfg
+    return huggingface.data_config(str(model.name_or_path)) if huggingface.is_transformers(model) else {}
+
+
 def knows_preprocessing(model: nn.Module) -> bool:
-    return "mean" in getattr(model, "pretrained_cfg", {})
+    return "mean" in cfg_of(model)
 
 
 def preprocessing_of(model: nn.Module) -> Preprocessing:
@@ -75,7 +83,7 @@ def preprocessing_of(model: nn.Module) -> Preprocessing:
             f"This {type(model).__name__} does not say how its images are normalised. Call "
             "sr.set_preprocessing(model, size, mean, std), or pass tensors and fill= (the hidden pixel's value)."
         )
-    cfg: Any = model.pretrained_cfg
+    cfg = cfg_of(model)
     embed: Any = getattr(model, "patch_embed", None)
     # timm leaves the checkpoint's size in the config when a ViT is built at another.
     size = embed.img_size if getattr(embed, "strict_img_size", False) and embed.img_size else cfg["input_size"][-2:]
@@ -108,4 +116,4 @@ def set_preprocessing(
 
 def update_cfg(model: Any, **values: Any) -> None:
     """Write to the config that timm's own tools read."""
-    model.pretrained_cfg = model.default_cfg = {**getattr(model, "pretrained_cfg", {}), **values}
+    model.pretrained_cfg = model.default_cfg = cfg_of(model) | values

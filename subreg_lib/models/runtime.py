@@ -1,8 +1,10 @@
 """Running any classifier: device, precision and chunk size, leaving the module as it was."""
 
 import copy
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -14,11 +16,20 @@ from subreg_lib.models import vit
 from subreg_lib.shapes import Images, Logits
 
 # Tokens in a forward pass: on a CPU the activations should stay in cache, while a GPU wants to be filled.
-CPU_TOKENS, GPU_TOKENS = 1600, 25_000
+CPU_TOKENS, GPU_TOKENS = 1600, 50_000
+SAVED_A_BLOCK = 20  # about how many vectors of the model's width a block keeps for each token's backward pass
 
 
 def default_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    """Under torchrun, each process has a GPU of its own."""
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+
+
+def gpu_tokens(free_bytes: int, bytes_a_token: int) -> int:
+    """A pass with a graph takes a quarter of these tokens, and so at most a third of the free memory."""
+    return min(GPU_TOKENS, 4 * free_bytes // (3 * bytes_a_token))
 
 
 def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
@@ -78,8 +89,16 @@ class Classifier:
         """How many images of this size the model sees at once."""
         height, width = self.model.patch_embed.patch_size if vit.is_vit(self.model) else (16, 16)
         tokens = images.shape[-2] * images.shape[-1] // (height * width) + 1
-        budget = CPU_TOKENS if self.device.type == "cpu" else GPU_TOKENS
-        return self._chunk or min(max(1, budget // tokens), 1024)
+        return self._chunk or min(max(1, self._tokens // tokens), 1024)
+
+    @cached_property
+    def _tokens(self) -> int:
+        if self.device.type != "cuda":
+            return CPU_TOKENS
+        spare = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        # Any other model is taken to be as hungry as ViT-L.
+        size = len(vit.blocks(self.model)) * self.model.embed_dim if vit.is_vit(self.model) else 24 * 1024
+        return gpu_tokens(torch.cuda.mem_get_info(self.device)[0] + spare, SAVED_A_BLOCK * size * self.dtype.itemsize)
 
     def outputs(self, images: Images) -> int:
         return getattr(self.model, "num_classes", None) or self(images[:1]).shape[1]

@@ -5,14 +5,13 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
-from einops import rearrange
 from timm.layers import Attention, Format, GluMlp, Mlp, PatchEmbed, SwiGLU
 from timm.models.deit import VisionTransformerDistilled
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import nn
 
 from subreg_lib.models.prompts import DropPrompts, Prompts, prompt_layout
-from subreg_lib.shapes import Images, Logits, Tokens
+from subreg_lib.shapes import Heads, Images, Logits, Tokens
 
 
 class Layout(NamedTuple):
@@ -42,10 +41,10 @@ def layout(model: Any, images: Images) -> Layout:
     first_patch = prefix + prompt_layout(model)[0]
     patches = slice(first_patch, None)
     grid = model.patch_embed.dynamic_feat_size(images.shape[-2:])
-    return Layout(slice(prefix, first_patch), patches, slice(0, 1) if _token_head(model) else patches, grid)
+    return Layout(slice(prefix, first_patch), patches, slice(0, 1) if has_token_head(model) else patches, grid)
 
 
-def _token_head(model: Any) -> bool:
+def has_token_head(model: Any) -> bool:
     return model.global_pool == "token" and model.attn_pool is None
 
 
@@ -74,20 +73,32 @@ def embed(model: Any, images: Images) -> Tokens:
 def classify(model: Any, x: Tokens) -> Logits:
     last = blocks(model)[-1]
     for layer in model.blocks:
-        x = _prefix_only(layer, x, model.num_prefix_tokens) if layer is last and _token_head(model) else layer(x)
+        x = _prefix_only(layer, x, model.num_prefix_tokens) if layer is last and has_token_head(model) else layer(x)
     return model.forward_head(model.norm(x))
 
 
 def _prefix_only(block: Any, x: Tokens, prefix: int) -> Tokens:
     """A block's output for the prefix tokens: a class-token head reads nothing else from the last one."""
-    attn, normed = block.attn, block.norm1(x)
-    q, k, v = rearrange(attn.qkv(normed), "b t (qkv h d) -> qkv b h t d", qkv=3, h=attn.num_heads)
-    dropout = attn.attn_drop.p if attn.training else 0.0
-    mixed = F.scaled_dot_product_attention(attn.q_norm(q[:, :, :prefix]), attn.k_norm(k), v, dropout_p=dropout)
-    mixed = attn.norm(rearrange(mixed, "b h t d -> b t (h d)"))
+    q, k, v = before_attention(block, x)
+    dropout = block.attn.attn_drop.p if block.attn.training else 0.0
+    mixed = F.scaled_dot_product_attention(q[:, :, :prefix], k, v, dropout_p=dropout)
+    return after_attention(block, x[:, :prefix], mixed)
+
+
+def before_attention(block: Any, x: Tokens) -> tuple[Heads, Heads, Heads]:
+    """A stock block's queries, keys and values."""
+    attn = block.attn
+    q, k, v = attn.qkv(block.norm1(x)).unflatten(2, (3, attn.num_heads, -1)).permute(2, 0, 3, 1, 4)
+    return attn.q_norm(q), attn.k_norm(k), v
+
+
+def after_attention(block: Any, x: Tokens, mixed: Heads) -> Tokens:
+    """A stock block's output, from its input and what attention made of it. Each token is on its own from here."""
+    attn = block.attn
+    mixed = attn.norm(mixed.transpose(1, 2).flatten(2))
     if getattr(attn, "gate", None) is not None:
-        mixed = mixed * attn.gate(normed[:, :prefix]).sigmoid()
-    x = x[:, :prefix] + block.drop_path1(block.ls1(attn.proj_drop(attn.proj(mixed))))
+        mixed = mixed * attn.gate(block.norm1(x)).sigmoid()
+    x = x + block.drop_path1(block.ls1(attn.proj_drop(attn.proj(mixed))))
     return x + block.drop_path2(block.ls2(block.mlp(block.norm2(x))))
 
 

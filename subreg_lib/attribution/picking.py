@@ -1,0 +1,145 @@
+"""One step of the search: finding each image's best candidate, exactly or from a draft."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from subreg_lib.attribution.draft import Draft
+from subreg_lib.attribution.scores import ScoreWeights, consistency, margin
+from subreg_lib.attribution.views import Views
+from subreg_lib.models.runtime import check_finite
+from subreg_lib.shapes import Keep, Labels, Logits, Scores, Sides
+
+KEPT, REMOVED = 0, 1  # the two sides of a candidate: the subset shown alone, and the subset hidden
+
+# How a drafted search spends its passes. The first two are in units of a score.
+TOLERANCE = 0.012  # a doubt smaller than this is not worth a real pass
+DRIFT = 0.015  # draft again once the gains' spread, times the picks since the last draft, exceeds this
+MAX_AGE = 4  # ... or after this many picks
+SHORTLIST = 3
+LOOK_AHEAD = (0.15, 0.1)  # weights of log consistency and log collaboration
+
+
+def only(side: int, mask: Keep) -> Sides:
+    return torch.stack([mask & (side == KEPT), mask & (side == REMOVED)])
+
+
+def _argmax(scores: Tensor, allowed: Keep) -> Keep:
+    """One-hot; the lowest index wins a tie, and a row with nothing allowed is empty."""
+    return F.one_hot(scores.masked_fill(~allowed, -torch.inf).argmax(1), scores.shape[1]).bool() & allowed
+
+
+def _or(values: Tensor, fallback: Tensor) -> Tensor:
+    return torch.where(values.isnan(), fallback, values)
+
+
+class Step:
+    """The candidates' real results, in (side, image, region) tables that are NaN until a view has been run."""
+
+    def __init__(self, views: Views, targets: Labels, chosen: Keep, weigh: Callable[..., Scores]) -> None:
+        self.views, self.targets, self.chosen, self.weigh = views, targets, chosen, weigh
+        self.probability, self.score = views.table(2, 2) * torch.nan
+
+    def run(self, wanted: Sides) -> None:
+        """Run those of the wanted views that are still missing."""
+        side, image, region = index = (wanted & self.score.isnan()).nonzero(as_tuple=True)
+        if len(image):
+            subset = self.chosen[image].scatter(1, region[:, None], True)
+            self.record(index, self.views.logits(image, subset ^ (side[:, None] == REMOVED)))
+
+    def record(self, index: tuple[Tensor, ...], logits: Logits) -> None:
+        check_finite(logits)
+        side, image, _ = index
+        self.probability[index] = consistency(logits, self.targets[image])
+        self.score[index] = self.weigh(logits, self.targets[image], side == REMOVED)
+
+
+class ExactPicker:
+    """Scores every candidate that could win."""
+
+    def __init__(self, views: Views, weights: ScoreWeights) -> None:
+        self.weights, self.weigh = weights, weights.of_views
+        self.guess = views.table()  # at the removed scores: it saves work and changes nothing
+
+    def best(self, step: Step, candidates: Keep) -> Keep:
+        if self.weights.needs_kept:
+            step.run(only(KEPT, candidates))
+        if self.weights.collaboration:
+            if self.weights.needs_kept:
+                # Collaboration is at most 1, so whoever cannot beat the favourite even then needs no removed view.
+                favourite = _argmax(step.score[KEPT] + self.guess, candidates)
+                step.run(only(REMOVED, favourite))
+                to_beat = (step.score.nansum(0) * favourite).sum(1, keepdim=True)
+                candidates = candidates & (step.score[KEPT] + self.weights.collaboration >= to_beat)
+            step.run(only(REMOVED, candidates))
+        return _argmax(step.score.nansum(0), candidates)
+
+    def finish(self, step: Step, candidates: Keep, winner: Keep, wanted: Sides) -> None:
+        step.run(wanted)
+        self.guess = _or(step.score[REMOVED], self.guess)
+
+
+class DraftPicker:
+    """Ranks the candidates by drafted gains, and spends real passes and new drafts only where much is at stake."""
+
+    def __init__(self, views: Views, weights: ScoreWeights) -> None:
+        self.draft, self.weights = Draft(views), weights
+        self.gain = views.table(2)
+        # The rest are (side, image).
+        self.used = torch.tensor([[weights.needs_kept], [weights.collaboration > 0]], device=self.gain.device)
+        self.score = self.gain[..., 0] * torch.nan  # of the current views, where they have been run
+        self.age = torch.full_like(self.score, MAX_AGE)
+
+    def weigh(self, logits: Logits, targets: Labels, removed: Tensor) -> Scores:
+        """Eq. 4, plus a little of the logarithms of Eqs. 1 and 3: near 0 these are flat, and hide a good pick."""
+        w, log_odds = self.weights, margin(logits, targets)
+        ahead = torch.where(
+            removed,
+            LOOK_AHEAD[REMOVED] * w.collaboration * F.logsigmoid(-log_odds),
+            LOOK_AHEAD[KEPT] * w.consistency * F.logsigmoid(log_odds),
+        )
+        return (w.of_views(logits, targets, removed) + ahead) / max(w.consistency, w.confidence, w.collaboration)
+
+    def _spread(self, candidates: Keep) -> Tensor:
+        gain = self.gain.masked_fill(~candidates, torch.nan)
+        return (gain - gain.nanmean(2, keepdim=True)).square().nanmean(2).sqrt()
+
+    def _due(self, candidates: Keep) -> Tensor:
+        stale = (self.age >= MAX_AGE) | (self.age * self._spread(candidates) > DRIFT)
+        return stale & self.used & (candidates.sum(1) > 1)
+
+    def _redraft(self, due: Tensor, targets: Labels, chosen: Keep, candidates: Keep) -> Logits:
+        found = []
+        for side, image in (part.T for part in due.nonzero().split(self.draft.chunk)):
+            score = partial(self.weigh, targets=targets[image], removed=side == REMOVED)
+            keep = chosen[image] ^ (side[:, None] == REMOVED)
+            logits, self.gain[side, image] = self.draft.gains(image, keep, candidates[image], score)
+            self.score[side, image] = score(logits)
+            found.append(logits)
+        self.age = self.age * ~due
+        return torch.cat(found)
+
+    def best(self, step: Step, candidates: Keep) -> Keep:
+        if (due := self._due(candidates)).any():
+            check_finite(self._redraft(due, step.targets, step.chosen, candidates))
+        doubt = self._spread(candidates) * (1 + self.age / 2).sqrt()  # how far off an estimate may be
+        total = self.gain.sum(0).masked_fill(~candidates, -torch.inf)
+        top = total.topk(min(SHORTLIST, total.shape[1]))
+        close = top.values[:, :1] - top.values < doubt.norm(dim=0)[:, None] - TOLERANCE
+        shortlist = _argmax(total, candidates) | torch.zeros_like(candidates).scatter(1, top.indices, close)
+        step.run(shortlist & (shortlist.sum(1, keepdim=True) > 1) & (doubt[..., None] > TOLERANCE / 2))
+        # On one side of one image the shortlist's figures are all real or all estimates, so they compare.
+        return _argmax(_or(step.score, self.gain).sum(0), shortlist)
+
+    def finish(self, step: Step, candidates: Keep, winner: Keep, wanted: Sides) -> None:
+        self.gain, self.age = _or(step.score - self.score[..., None], self.gain), self.age + 1
+        # A draft starts with a real pass, so one that the next step needs anyway also gives a missing result.
+        due = self._due(candidates & ~winner) & (wanted & step.score.isnan()).any(2)
+        if due.any():
+            logits = self._redraft(due, step.targets, step.chosen | winner, candidates & ~winner)
+            step.record((wanted & due[..., None]).nonzero(as_tuple=True), logits)
+        step.run(wanted)
+        self.score = step.score.where(winner, 0).sum(2)
