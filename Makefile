@@ -1,13 +1,14 @@
 PYTHON ?= python3
 PROFILE ?= demo
 SEED ?= 0
+PROCESSES ?= 1
 BIN := .venv/bin
 
 # Options reach the command through the environment, so a path with spaces or quotes stays one argument.
-export PROFILE DATA MODEL NOTEBOOKS SEED SETTINGS
+export PROFILE DATA MODEL NOTEBOOKS SEED SETTINGS PROCESSES OPTIONS IMAGES ONLY
 CLI := $(BIN)/python -m subreg_lib.study.cli
 
-.PHONY: help install demo reproduce publish lab lint test bench
+.PHONY: help install demo audit reproduce publish lab lint test bench
 
 help:  ## list the targets
 	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile
@@ -23,9 +24,12 @@ demo: install  ## baseline, controls and ranking loss on drawn birds, then the t
 	@$(CLI) reproduce --profile demo --notebooks '01 02 03 11'
 	@cat "$${SUBREG_HOME:-data}/out/demo/figures/a_table1.md"
 
-reproduce: install  ## all of a profile's notebooks: PROFILE= DATA= MODEL= NOTEBOOKS= SEED= SETTINGS=
+audit: install  ## audit, repair and export your model on your pictures: DATA= MODEL= OPTIONS= SETTINGS=
+	@$(CLI) audit --data "$$DATA" --model "$$MODEL" --options "$$OPTIONS" --settings "$$SETTINGS"
+
+reproduce: install  ## all of a profile's notebooks: PROFILE= DATA= MODEL= NOTEBOOKS= SEED= SETTINGS= PROCESSES=
 	@$(CLI) reproduce --profile "$$PROFILE" --data "$$DATA" --model "$$MODEL" --notebooks "$$NOTEBOOKS" \
-		--seed "$$SEED" --settings "$$SETTINGS"
+		--seed "$$SEED" --settings "$$SETTINGS" --processes "$$PROCESSES"
 
 publish: install  ## copy PROFILE's results and figures (for demo, also the notebooks) over the committed ones
 	@$(CLI) publish --profile "$$PROFILE"
@@ -41,5 +45,5 @@ lint: install  ## ruff and mypy
 test: lint  ## lint, unit tests, and every notebook under nbval
 	$(BIN)/pytest
 
-bench: install  ## time the fast paths against plain code and pytorch-grad-cam
-	$(BIN)/python -m tests.benchmarks.run --data "$$DATA"
+bench: install  ## time, memory and quality of every operation: DATA= IMAGES= ONLY=
+	$(BIN)/python -m tests.benchmarks.run --data "$$DATA" --images "$${IMAGES:-2}" --only $$ONLY

@@ -13,7 +13,7 @@ from PIL import Image
 
 import subreg_lib as sr
 from subreg_lib.data import cub, demo, imagenet
-from subreg_lib.data.images import read_image
+from subreg_lib.data.pictures import read_image
 from subreg_lib.models.preprocessing import Preprocessing, preprocessing_of
 from tests import toys
 

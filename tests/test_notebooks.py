@@ -84,4 +84,4 @@ def test_a_committed_notebook_has_one_parameters_cell_and_its_demo_outputs(path)
     code = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
     assert [cell.metadata.get("tags") for cell in code] == [["parameters"]] + [None] * (len(code) - 1)
     assert [cell.execution_count for cell in code] == list(range(1, len(code) + 1))
-    assert code[1].outputs[-1].data["text/plain"].startswith("Study(demo:")
+    assert code[1].outputs[-1].data["text/plain"].startswith(("Study(demo:", "Audit("))

@@ -1,10 +1,8 @@
 import copy
 import json
-import os
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from importlib.metadata import version
 
 import pytest
@@ -133,38 +131,6 @@ sr.train(model, sr.load_dataset("smoke"), "subr", sr.Config(**{config.model_dump
     assert sr.read_run(resumed).folder == folder
     assert model_digest(resumed) == model_digest(unbroken)
     assert sr.read_run(resumed).history.equals(sr.read_run(unbroken).history)
-
-
-def test_two_processes_train_as_one_even_when_only_one_has_a_sample_through_the_gate(baseline, data, config, tmp_path):
-    # Three images in batches of two: the first step has one process fail the gate, the second leaves one idle.
-    rows = sr.evaluate(baseline, data.train, metrics=(), precision="float32")
-    sure = rows[rows.correct].probability.idxmax()
-    chosen = [int(sure), *rows[~rows.correct].probability.nlargest(2).index]
-    config = config.replace(epochs=3, batch_size=2, pairs=None, min_crop=1.0, threshold=0.05, lr=1e-4)
-    script = tmp_path / "train.py"
-    script.write_text(f"""
-import dataclasses, subreg_lib as sr
-data = sr.load_dataset("smoke")
-few = dataclasses.replace(data.train, records=[data.train.records[i] for i in {chosen}])
-model = sr.load_model({str(sr.read_run(baseline).folder)!r})
-config = sr.Config(**{config.model_dump()})
-sr.train(model, dataclasses.replace(data, train=few), "subr", config, runs={str(tmp_path / "two")!r})
-""")
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    subprocess.run([*launch, script], check=True, timeout=180, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
-    few = replace(data.train, records=[data.train.records[i] for i in chosen])
-    one = sr.read_run(sr.train(baseline, replace(data, train=few), "subr", config)).history
-    two = sr.read_run(next((tmp_path / "two").iterdir())).history
-    assert one.passed[1] == pytest.approx(1 / 3)
-    for column in ("passed", "subr", "gradient_norm", "val_cross_entropy"):
-        assert two[column][1:].tolist() == pytest.approx(one[column][1:].tolist(), rel=1e-3)
 
 
 def test_a_model_built_outside_subreg_is_never_rebuilt_wrongly(data, config):

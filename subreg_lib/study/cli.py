@@ -6,8 +6,9 @@ import sys
 import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, TextIO
 
+import nbconvert
 import nbformat
 import papermill
 import traitlets.config
@@ -15,18 +16,45 @@ import traitlets.config
 from subreg_lib.checks import check_choice
 from subreg_lib.config import PROFILES
 from subreg_lib.storage import CHECKOUT, read_json
+from subreg_lib.study.notebook import as_mapping
 from subreg_lib.study.results import PRIVATE, clear_if_outdated, file_name, output_folder
 
 NOTEBOOKS = CHECKOUT / "notebooks"
 SUMMARY = "11"  # reads every model's results, so it runs once
+AUDIT = "12"  # has parameters of its own
 
 
-def _execute(source: Path, target: Path, parameters: dict[str, Any]) -> None:
+def _execute(source: Path, target: Path, parameters: dict[str, Any], stdout: TextIO | None = None) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory() as sockets:  # a private folder in place of unencrypted TCP ports
         kernel = traitlets.config.Config({"KernelManager": {"transport": "ipc", "ip": f"{sockets}/kernel"}})
-        papermill.execute_notebook(
-            source, target, parameters, progress_bar=False, stderr_file=sys.stderr, config=kernel
-        )
+        try:
+            papermill.execute_notebook(
+                source,
+                target,
+                parameters,
+                progress_bar=False,
+                stdout_file=stdout,
+                stderr_file=sys.stderr,
+                config=kernel,
+            )
+        except papermill.PapermillExecutionError as error:
+            sys.exit(f"{error.ename}: {error.evalue}\nThe traceback is in {target}")
+
+
+def audit(parameters: dict[str, Any]) -> None:
+    """Run notebook 12, print its latest summary, and keep it as a web page."""
+    (source,) = NOTEBOOKS.glob(f"{AUDIT}_*.ipynb")
+    target = (
+        output_folder("audit")
+        / f"{file_name(Path(parameters['images']).resolve().name)}-{time.strftime('%Y%m%d-%H%M%S')}.ipynb"
+    )
+    _execute(source, target, parameters, sys.stdout)
+    notebook = nbformat.read(target, as_version=4)
+    tables = [out.get("data", {}).get("text/markdown") for cell in notebook.cells for out in cell.get("outputs", ())]
+    page = target.with_suffix(".html")
+    page.write_text(nbconvert.HTMLExporter(exclude_input=True).from_notebook_node(notebook)[0], encoding="utf-8")
+    print(f"\n{[text for text in tables if text and 'By class' not in text.splitlines()[0]][-1]}\nThe report is {page}")
 
 
 def reproduce(profile: str, numbers: list[str], models: list[str], parameters: dict[str, Any]) -> None:
@@ -38,13 +66,10 @@ def reproduce(profile: str, numbers: list[str], models: list[str], parameters: d
     for number, model in jobs + [(SUMMARY, models[0])] * (SUMMARY in numbers):
         source, start = by_number[number], time.monotonic()
         target = output_folder(profile) / "notebooks" / ("" if model == default else file_name(model)) / source.name
-        target.parent.mkdir(parents=True, exist_ok=True)
         print(f"{source.stem} ({model})", flush=True)
-        given = {"profile": profile, "model_name": model, **parameters}
-        try:
-            _execute(source, target, given)
-        except papermill.PapermillExecutionError as error:
-            sys.exit(f"{error.ename}: {error.evalue}\nThe traceback is in {target}")
+        _execute(
+            source, target, {"profile": profile} | ({} if number == AUDIT else {"model_name": model, **parameters})
+        )
         print(f"  done in {time.monotonic() - start:.0f} s", flush=True)
     print(f"Notebooks, results, tables and figures are in {output_folder(profile)}")
 
@@ -90,7 +115,7 @@ def publish(profile: str, checkout: Path = CHECKOUT) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m subreg_lib.study.cli", description=__doc__)
-    parser.add_argument("command", choices=["reproduce", "publish"])
+    parser.add_argument("command", choices=["reproduce", "publish", "audit"])
     for name, default in {
         "profile": "demo",
         "data": "",
@@ -98,6 +123,8 @@ def main() -> None:
         "notebooks": "",
         "seed": "0",
         "settings": "",
+        "processes": "1",
+        "options": "",
     }.items():
         parser.add_argument(f"--{name}", default=default)
     args = parser.parse_args()
@@ -105,8 +132,14 @@ def main() -> None:
         check_choice("profile", args.profile, PROFILES)
         if args.command == "publish":
             return publish(args.profile)
+        if args.command == "audit":
+            if not args.data:
+                raise ValueError("Give DATA=, the folder or CSV file of your pictures.")
+            given = {"images": args.data, "model": args.model or None, "settings": args.settings or {}}
+            return audit(given | as_mapping("OPTIONS", args.options))
         profile = PROFILES[args.profile]
         parameters = {"data_dir": args.data or None, "seed": args.seed, "settings": args.settings or {}}
+        parameters["processes"] = args.processes
         numbers = args.notebooks.replace(",", " ").split() or profile["notebooks"]
         reproduce(args.profile, numbers, [args.model] if args.model else list(profile["models"]), parameters)
     except (ValueError, OSError) as error:

@@ -19,11 +19,11 @@ from subreg_lib.attribution.regions import colours
 from subreg_lib.config import RUNS
 from subreg_lib.data.images import Dataset, ImageSet
 from subreg_lib.metrics.boxes import ZOOM_IN, box_mask, energy_inside
-from subreg_lib.metrics.overlap import overlap_scores
+from subreg_lib.metrics.overlap import iou
 from subreg_lib.shapes import Images
 from subreg_lib.study.results import Examples, Results
 from subreg_lib.study.table import CI, Table
-from subreg_lib.study.tables import EXPLAINERS
+from subreg_lib.study.tables import CONTROLS, EXPLAINERS
 
 VIEWS = {"original": "original", "flip": "mirrored", "rotate": "rotated", "zoom": "zoomed"}
 LOWER_IS_BETTER = ("Area", "Deletion", "Unreached", "Reverse CH")
@@ -100,10 +100,13 @@ def search_steps(e: Explanation, most: int = 7) -> Figure:
     return figure
 
 
+def _flip_iou(e: Explanation, mirrored: Explanation) -> float:
+    selection, other = (path.mask(path.stop(e.threshold)) for path in (e.path, mirrored.path) if path)
+    return iou(selection, other[:, ::-1])
+
+
 def _pair(row: Sequence[Axes], label: str, e: Explanation, mirrored: Explanation) -> None:
-    assert e.path is not None
-    assert mirrored.path is not None
-    flip_iou = overlap_scores(e.path, mirrored.path, e.threshold)["flip_iou"]
+    flip_iou = _flip_iou(e, mirrored)
     _picture(row[0], e.cutout(), f"selection {e.area:.0%}", label)
     _picture(row[1], mirrored.cutout(), f"mirrored {mirrored.area:.0%}, IoU {flip_iou:.2f}")
     _picture(row[2], e.overlay(), "heat map")
@@ -124,6 +127,39 @@ def mirror_comparison(models: Mapping[str, Examples], *, curves: bool = True) ->
             _pair(row, label if curves or image == 0 else "", e, mirrored)
             if curves:
                 _insertion(row[4], {"original": e, "mirrored": mirrored})
+    return figure
+
+
+def cases(models: Mapping[str, Examples], titles: Sequence[str], boxes: Sequence[torch.Tensor]) -> Figure:
+    """A column for each image. For each model, a row of selections and a row of the mirrors', mirrored back."""
+    figure, grid = _grid(2 * len(models), len(titles), 1.9, 2.2)
+    for rows, (label, examples) in zip(grid.reshape(len(models), 2, -1), models.items(), strict=True):
+        for column, (e, mirrored) in enumerate(zip(examples["original"], examples["flip"], strict=True)):
+            flip_iou = _flip_iou(e, mirrored)
+            heading = [line[-28:] for line in titles[column].splitlines()] if rows[0, 0] is grid[0, 0] else []
+            _picture(rows[0, column], e.cutout(), "\n".join([*heading, e.label[:28]]), "" if column else label)
+            _picture(
+                rows[1, column],
+                mirrored.cutout()[:, ::-1],
+                f"Flip IoU {flip_iou:.2f}",
+                "" if column else "its mirror, turned back",
+            )
+            _boxes(rows[0, column], boxes[column])
+    return figure
+
+
+def explorer_view(e: Explanation, moved: Explanation, transform: str, picks: int) -> Figure:
+    """An explanation beside that of the transformed image; for a search, after this many picks."""
+    figure, [row] = _grid(1, 5 if e.path else 4, 2.2, 2.55)
+    for (left, right), x, view in ((row[:2], e, "original"), (row[2:4], moved, VIEWS[transform])):
+        if x.path:
+            _picture(left, x.cutout(picks), f"{view}, {picks} picks: p = {x.path.kept[picks]:.2f}")
+        else:
+            _picture(left, x.picture, view)
+        _picture(right, x.overlay(), f"heat map for {x.label}")
+    if e.path:
+        _insertion(row[4], {"original": e, VIEWS[transform]: moved})
+        row[4].axvline(e.path.area[picks], color="black", linewidth=1)
     return figure
 
 
@@ -180,6 +216,8 @@ def intervals(table: Table, columns: Sequence[str] | None = None) -> Figure:
     for axes in grid.flat[len(columns) :]:
         axes.set_axis_off()
     for axes, column in zip(grid.flat, columns, strict=False):
+        if table.name in CONTROLS:
+            axes.axvline(0, color="black", linewidth=0.8)
         axes.errorbar(ours[column], ours.index, xerr=ours[column + CI], fmt="none", ecolor="grey", linewidth=1)
         sns.scatterplot(
             ours, x=column, y=ours.index, hue="Method", palette=palette, legend=False, s=55, zorder=3, ax=axes

@@ -1,5 +1,6 @@
 """A profile's stored results: <model>/seed<n>/<run>/ holds run.json, a CSV for each evaluation, and examples."""
 
+import io
 import json
 import re
 import shutil
@@ -7,8 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
 
 from subreg_lib.attribution import paths
 from subreg_lib.attribution.explanation import Explanation
@@ -41,6 +44,20 @@ def write_csv(frame: pd.DataFrame, path: Path) -> None:
         frame.replace(_FORMULA, r"'\1", regex=True).to_csv(scratch, index=False, float_format="%.5g")
 
 
+def figure_bytes(figure: Figure, kind: str) -> bytes:
+    """A "png", or a "jpg" for a figure with pictures in it. The figure is closed."""
+    jpeg = {"quality": 88, "subsampling": 0} if kind == "jpg" else None
+    figure.savefig(buffer := io.BytesIO(), format=kind, dpi=100, bbox_inches="tight", pil_kwargs=jpeg)
+    plt.close(figure)
+    return buffer.getvalue()
+
+
+def write_figure(figure: Figure, path: Path) -> Path:
+    with atomic(path) as scratch:
+        scratch.write_bytes(figure_bytes(figure, path.suffix[1:]))
+    return path
+
+
 def read_csv(path: Path) -> pd.DataFrame:
     frame = pd.read_csv(path, dtype={"image": str}, keep_default_na=False, na_values=[""])
     return frame.replace("^'", "", regex=True)
@@ -58,9 +75,12 @@ class Results:
                 return cls(folder)
         raise FileNotFoundError(f"There are no results for {profile} yet. Run: make reproduce PROFILE={profile}")
 
+    def run_folder(self, model: str, seed: int, run: str) -> Path:
+        return self.folder / file_name(model) / f"seed{seed}" / run
+
     def start(self, model: str, seed: int, run: str, record: dict[str, Any]) -> Path:
         """A run's folder, with this record and only the results that belong to it."""
-        folder = self.folder / file_name(model) / f"seed{seed}" / run
+        folder = self.run_folder(model, seed, run)
         clear_if_outdated(folder, record)
         write_json(folder / "run.json", {"model": model, **record})
         return folder

@@ -1,32 +1,46 @@
 """One profile, model and seed: trains named runs, evaluates them, and files what comes out."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import matplotlib.pyplot as plt
 import pandas as pd
 import PIL.Image
 import skimage.data
+import torch
 from IPython.display import Image, Markdown
 from matplotlib.figure import Figure
 from torch import nn
 
 from subreg_lib.attribution.explain import explain
+from subreg_lib.batches import Batch, load_batch
+from subreg_lib.checks import check_range
 from subreg_lib.config import PROFILES, RUNS, Config, plan
 from subreg_lib.data import demo
 from subreg_lib.data.catalog import load_dataset
-from subreg_lib.data.images import Dataset, read_image
-from subreg_lib.evaluation import Batch, evaluate, load_batch
+from subreg_lib.data.images import Dataset
+from subreg_lib.data.pictures import read_image
+from subreg_lib.evaluation import evaluate
 from subreg_lib.metrics.equivariance import TRANSFORMS
 from subreg_lib.models.loading import load_model, model_digest
 from subreg_lib.models.runtime import own_random_state
+from subreg_lib.parallel import is_main_process, launch
 from subreg_lib.runs import read_run
-from subreg_lib.storage import atomic, home, write_json
+from subreg_lib.storage import home, write_json
 from subreg_lib.study import tables
-from subreg_lib.study.results import PRIVATE, Examples, Results, file_name, output_folder, write_csv, write_examples
+from subreg_lib.study.results import (
+    PRIVATE,
+    Examples,
+    Results,
+    file_name,
+    output_folder,
+    write_csv,
+    write_examples,
+    write_figure,
+)
 from subreg_lib.study.table import Table
 from subreg_lib.training import train
 
@@ -39,6 +53,7 @@ class Trained:
     label: str
     model: nn.Module
     folder: Path  # of its results
+    settings: dict[str, Any]  # that this run alone was given
 
     @property
     def history(self) -> pd.DataFrame:
@@ -46,8 +61,12 @@ class Trained:
 
 
 class Study:
-    def __init__(self, profile: str = "demo", data_dir: str | Path | None = None, **settings: Any) -> None:
-        self.profile, self.data_dir, self.settings = profile, data_dir, settings
+    def __init__(
+        self, profile: str = "demo", data_dir: str | Path | None = None, processes: int = 1, **settings: Any
+    ) -> None:
+        check_range("processes", processes, 1, torch.cuda.device_count() or float("inf"))
+        self.profile, self.data_dir, self.processes, self.settings = profile, data_dir, processes, settings
+        self._launched: set[str] = set()
         self.config = Config.from_profile(profile, **settings)
         self.folder = output_folder(profile)
         self.results = Results(self.folder / "results")
@@ -75,25 +94,35 @@ class Study:
         """Images from different classes, as the model takes them."""
         return load_batch(self.pretrained, getattr(self.data, split).spread(size))
 
+    def _launch(self, run: str, settings: dict[str, Any], evaluation: dict[str, Any] | None = None) -> None:
+        """Have several processes do a step first. They store what they make, so this one then only loads it."""
+        job = json.dumps([self.profile, self.data_dir, self.settings, run, settings, evaluation], default=str)
+        if self.processes > 1 and job not in self._launched:
+            launch(self.processes, "subreg_lib.study.run", "--job", job)
+            self._launched.add(job)
+
     def train(self, name: str, **settings: Any) -> Trained:
         """A run from profiles.toml, trained or reloaded, after the run it starts from. Settings of None are ignored."""
         record: dict[str, Any] = {}
+        settings = {key: value for key, value in settings.items() if value is not None}
         if name == "pretrained":
             model, label = self.pretrained, "Pretrained"
         else:
-            settings = self.settings | {key: value for key, value in settings.items() if value is not None}
-            config = Config.from_profile(self.profile, name, **settings)
+            config = Config.from_profile(self.profile, name, **self.settings | settings)
             steps = plan(self.profile, name, config.model)
             start = self.pretrained
             if steps["start"] != "pretrained":
                 start = self.train(steps["start"]).model
                 record = {"start": steps["start"], "start_weights": model_digest(start)}
+            self._launch(name, settings)
             model, label = train(start, self.data, steps["method"], config), steps["label"]
             record |= {key: value for key, value in read_run(model).record.items() if key != "model"}
-        record |= {"weights": model_digest(model), "scored_with": self._search_settings()}
-        folder = self.results.start(self.config.model, self.config.seed, name, record)
+        folder = self.results.run_folder(self.config.model, self.config.seed, name)
+        if is_main_process():
+            record |= {"weights": model_digest(model), "scored_with": self._search_settings()}
+            self.results.start(self.config.model, self.config.seed, name, record)
         self._written[folder] = None
-        return Trained(name, label, model, folder)
+        return Trained(name, label, model, folder, settings)
 
     def held_out(self, runs: Sequence[Trained], *terms: str) -> pd.DataFrame:
         """Each run's loss terms on the validation images, before and after its training."""
@@ -104,29 +133,33 @@ class Study:
         return pd.DataFrame(rows).T.round(5)
 
     def _search_settings(self) -> dict[str, Any]:
-        return self.config.model_dump(include={"regions", "grid", "fill", "threshold", "search", "precision"})
+        shared = self.config.model_dump(include={"regions", "grid", "fill", "threshold", "precision"})
+        return shared | {"search": self.config.test_search}
 
-    def _evaluate(self, run: Trained, name: str, limit: int | None, **options: Any) -> pd.DataFrame:
-        cache = home() / "cache" / "scores"
-        scores = evaluate(run.model, self.data.test, limit, cache=cache, **self._search_settings(), **options)
-        write_csv(scores, run.folder / f"{name}.csv")
+    def evaluate(self, run: Trained, name: str, limit: int | None, **options: Any) -> pd.DataFrame:
+        """`sr.evaluate` on the test split, filed as the run's `name`.csv."""
+        self._launch(run.name, run.settings, {"name": name, "limit": limit, **options})
+        options = self._search_settings() | {"workers": self.config.workers} | options
+        scores = evaluate(run.model, self.data.test, limit, cache=home() / "cache" / "scores", shard=True, **options)
+        if is_main_process():
+            write_csv(scores, run.folder / f"{name}.csv")
         return scores
 
     def accuracy(self, run: Trained) -> float:
         """On the whole test split."""
-        return float(self._evaluate(run, "accuracy", None, metrics=()).correct.mean())
+        return float(self.evaluate(run, "accuracy", None, metrics=()).correct.mean())
 
     def search_scores(self, run: Trained) -> pd.DataFrame:
         """Paper A's metrics by search, on `search_limit` test images. Also stores the accuracy."""
         self.accuracy(run)
-        return self._evaluate(run, "smdl", self.config.search_limit)
+        return self.evaluate(run, "smdl", self.config.search_limit)
 
     def box_scores(self, run: Trained, method: str, *, prompt_mean: bool = False) -> pd.DataFrame:
         """A dense explainer's box metrics. Also stores the accuracy."""
         self.accuracy(run)
         limit = (self.config.scorecam_limit if method == "scorecam" else None) or self.config.dense_limit
         name, options = (f"{method}_mean", {"prompt_mean": True}) if prompt_mean else (method, {})
-        return self._evaluate(run, name, limit, method=method, metrics=["boxes"], **options)
+        return self.evaluate(run, name, limit, method=method, metrics=["boxes"], **options)
 
     def score(self, run: Trained) -> pd.DataFrame:
         """All that the papers' main tables need of a run. Returns the search's rows."""
@@ -136,7 +169,7 @@ class Study:
 
     def equivariance(self, run: Trained, method: str) -> pd.DataFrame:
         limit = self.config.equivariance_limit
-        return self._evaluate(run, f"{method}_equivariance", limit, method=method, metrics=["boxes", "equivariance"])
+        return self.evaluate(run, f"{method}_equivariance", limit, method=method, metrics=["boxes", "equivariance"])
 
     def examples(self, run: Trained, method: str = "smdl", transforms: Sequence[str] = ("flip",)) -> Examples:
         """Explanations of the first test images and of their transformed copies, all for the original's class."""
@@ -173,11 +206,7 @@ class Study:
         default = self.config.model == next(iter(PROFILES[self.profile]["models"]))
         stem = name if default else f"{name}.{file_name(self.config.model)}"
         path = folder / (f"{stem}{'' if ours else PRIVATE}.jpg" if has_pictures else f"{stem}.png")
-        with atomic(path) as scratch:
-            jpeg = {"quality": 88, "subsampling": 0} if has_pictures else None
-            item.savefig(scratch, dpi=100, bbox_inches="tight", pil_kwargs=jpeg)
-        plt.close(item)
-        self._written[path] = None
+        self._written[write_figure(item, path)] = None
         return Image(path.read_bytes())
 
     def written(self) -> None:

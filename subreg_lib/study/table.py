@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pandas as pd
+from pandas.api.types import is_numeric_dtype
 from scipy import stats
 
 from subreg_lib.storage import atomic
@@ -25,6 +26,15 @@ def mean_and_interval(scores: pd.DataFrame, metric: str) -> tuple[float, float]:
     return values.mean(), values.sem() * stats.t.ppf(0.975, len(values) - 1)
 
 
+def paired_difference(scores: pd.DataFrame, control: pd.DataFrame, metric: str) -> tuple[float, float]:
+    """The same for the difference on the images, and seeds, that both have."""
+    keys = [key for key in ("image", "seed") if key in scores]
+    both = scores[[*keys, metric]].merge(control[[*keys, metric]], on=keys)
+    return mean_and_interval(
+        both.assign(change=both[f"{metric}_x"].astype(float) - both[f"{metric}_y"].astype(float)), "change"
+    )
+
+
 def escape_latex(text: str) -> str:
     return text.translate(str.maketrans(_LATEX))
 
@@ -37,8 +47,9 @@ def escape_markdown(text: str) -> str:
 class Table:
     name: str
     title: str
-    frame: pd.DataFrame  # Source, Model, Method, then numbers
+    frame: pd.DataFrame  # text columns (in a study Source, Model and Method), then numbers
     note: str
+    blank: str = ""  # stands for a missing number
 
     @property
     def ours(self) -> pd.DataFrame:
@@ -48,6 +59,9 @@ class Table:
     def only(self, *methods: str) -> "Table":
         return replace(self, frame=self.frame[self.frame.Method.isin(methods)].dropna(axis=1, how="all"))
 
+    def head(self, rows: int) -> "Table":
+        return replace(self, frame=self.frame.head(rows))
+
     def __repr__(self) -> str:
         return f"Table({self.name}, {len(self.frame)} rows)"
 
@@ -55,8 +69,8 @@ class Table:
         def cell(row: pd.Series, column: str) -> str:
             value, interval = row[column], row.get(column + CI)
             if isinstance(value, str) or pd.isna(value):
-                return value if isinstance(value, str) else ""
-            if row.Source != OURS or column.startswith(("Images", "No box", "Empty maps")):
+                return value if isinstance(value, str) else self.blank
+            if row.get("Source", OURS) != OURS or column.startswith(("Images", "No box", "Empty maps")):
                 return f"{value:.10g}"
             return f"{value:.3f}" + ("" if pd.isna(interval) else f" ± {interval:.3f}")
 
@@ -76,7 +90,9 @@ class Table:
         lines = [
             r"\begin{table}",
             rf"\caption{{{escape_latex(f'{self.title}. {self.note}')}}}",
-            r"\resizebox{\linewidth}{!}{\begin{tabular}{lll" + "r" * (cells.shape[1] - 3) + "}",
+            r"\resizebox{\linewidth}{!}{\begin{tabular}{"
+            + "".join("lr"[is_numeric_dtype(self.frame[c])] for c in cells)
+            + "}",
             *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
             r"\end{tabular}}",
             r"\end{table}",

@@ -8,7 +8,7 @@ import pandas as pd
 from subreg_lib.checks import check_choice
 from subreg_lib.config import RUNS
 from subreg_lib.study.results import Results
-from subreg_lib.study.table import CI, OURS, Table, mean_and_interval
+from subreg_lib.study.table import CI, OURS, Table, mean_and_interval, paired_difference
 
 SHORT_NAMES = {"deit_tiny": "DeiT-Ti", "vit_base": "ViT-B/16", "vit_large": "ViT-L/16", "resnet18.": "ResNet-18"}
 EXPLAINERS = {
@@ -63,10 +63,11 @@ def _with_mean(name: str) -> list[Row]:
     return [*_runs(name, "gradcam"), Row(f"{RUNS[name]['label']} (mean)", name, "gradcam_mean")]
 
 
-_MAIN = _runs("baseline continued masked gc cgc subr")
+_MAIN = _runs("baseline continued masked gc cgc subr mirror subr_mirror")
 _SCORES = _runs("subr_conf subr_cons subr_colla subr_conf_cons subr_conf_colla subr_cons_colla")
 TABLES: dict[str, tuple[str, list[Row], list[str]]] = {
     "a_table1": ("Accuracy, stability and faithfulness (paper A, Table 1)", _MAIN, _OVERLAP),
+    "a_table1_paired": ("The same, as changes from the equal-epoch control", _MAIN[2:], _OVERLAP),
     "a_table2": (
         "Explanations on the object, by search and by Grad-ECLIP (paper A, Table 2)",
         _MAIN + _explainers(_FREE),
@@ -82,6 +83,8 @@ TABLES: dict[str, tuple[str, list[Row], list[str]]] = {
         _runs("baseline continued weight_001 weight_010 weight_050 weight_100"),
         [*_OVERLAP, "PG", "EPG"],
     ),
+    "recipes": ("The ranking loss's exact recipe, and the profile's", _runs("subr_exact subr"), _OVERLAP),
+    "recipes_paired": ("The profile's recipe, as changes from the exact one", _runs("subr"), _OVERLAP),
     "b_table1": (
         "Accuracy and Grad-CAM content heatmaps (paper B, Table 1)",
         _runs("baseline continued gc cgc linear mlp", "gradcam")
@@ -101,19 +104,27 @@ TABLES: dict[str, tuple[str, list[Row], list[str]]] = {
     ),
 }
 
+CONTROLS = {"a_table1_paired": "continued", "recipes_paired": "subr_exact"}  # tables of differences from this run
+
 
 def short_name(model: str) -> str:
     return next((short for prefix, short in SHORT_NAMES.items() if model.startswith(prefix)), model)
 
 
-def _cells(results: Results, model: str, row: Row, scores: pd.DataFrame, header: str) -> dict[str, float]:
+def _cells(
+    results: Results, model: str, row: Row, scores: pd.DataFrame, header: str, control: str | None
+) -> dict[str, float]:
     if header in METRICS:
         metric, _, other = METRICS[header].partition(":")
         if other == "accuracy" or (other and row.evaluation not in _FREE):
             scores = results.scores(model, row.run, other)
-        return (
-            dict(zip((header, header + CI), mean_and_interval(scores, metric), strict=True)) if metric in scores else {}
-        )
+        if metric not in scores:
+            return {}
+        if control:
+            found = paired_difference(scores, results.scores(model, control, other or row.evaluation), metric)
+        else:
+            found = mean_and_interval(scores, metric)
+        return dict(zip((header, header + CI), found, strict=True))
     if header == "Images (Grad-ECLIP)":
         dense = scores if row.evaluation in _FREE else results.scores(model, row.run, "grad_eclip")
         return {header: dense.image.nunique()} if len(dense) else {}
@@ -131,6 +142,8 @@ def build(name: str, results: Results, *, only_model: str | None = None) -> Tabl
     title, rows, headers = TABLES[name]
     found, sources, compared = [], [], set()
     for model in [only_model] if only_model else results.models():
+        if (control := CONTROLS.get(name)) and not len(results.scores(model, control, "smdl")):
+            continue
         for row in rows:
             if len(scores := results.scores(model, row.run, row.evaluation)):
                 cells = {
@@ -140,7 +153,7 @@ def build(name: str, results: Results, *, only_model: str | None = None) -> Tabl
                     "Images": scores.image.nunique(),
                 }
                 for header in headers:
-                    cells |= _cells(results, model, row, scores, header)
+                    cells |= _cells(results, model, row, scores, header, control)
                 found.append(cells)
                 sources.append(scores)
                 compared.add(row)
@@ -152,6 +165,7 @@ def build(name: str, results: Results, *, only_model: str | None = None) -> Tabl
         f"Means with 95% intervals over the stated number of test images; accuracy is on the whole test split. "
         f"Seeds: {everything.seed.nunique()}. Precision: {', '.join(sorted(set(everything.precision)))}."
     ) + (f" Search: {searches}." if searches else "")
+    note += " Differences are paired by image and seed." * (name in CONTROLS)
     theirs = pd.read_csv(str(files("subreg_lib") / "papers.csv")).query("table == @name")
     if len(theirs) and not only_model:
         source = f"paper {name[0].upper()}"
@@ -162,5 +176,5 @@ def build(name: str, results: Results, *, only_model: str | None = None) -> Tabl
 
 def _has_its_subject(name: str, rows: set[Row]) -> bool:
     """An ablation needs one of its own runs, and any table more than the maps that come for free."""
-    shared = ("baseline", "continued", "subr") if name in ("a_table3", "a_table4") else ()
+    shared = ("baseline", "continued", "subr") if name in ("a_table3", "a_table4", "recipes") else ()
     return any(row.run not in shared and row.evaluation not in _FREE for row in rows)

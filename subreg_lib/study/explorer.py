@@ -1,0 +1,83 @@
+"""A widget for stepping through explanations in JupyterLab. Anywhere else it is a picture."""
+
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+import ipywidgets as widgets
+from torch import nn
+
+from subreg_lib.attribution.explain import explain, preprocess
+from subreg_lib.attribution.explanation import Explanation
+from subreg_lib.metrics.equivariance import TRANSFORMS
+from subreg_lib.progress import watched
+from subreg_lib.study import plots
+from subreg_lib.study.results import figure_bytes
+from subreg_lib.study.tables import EXPLAINERS
+
+# Each choice's keywords for `explain`.
+METHODS: dict[str, dict[str, Any]] = {"Drafted search": {"search": "draft"}, "Exact search": {}}
+METHODS |= {label: {"method": name} for name, label in EXPLAINERS.items() if name not in ("uniform", "center")}
+
+
+class Explorer:
+    """`models` and `images` are by name. A model may be a function that loads it, called when it is first chosen."""
+
+    def __init__(
+        self,
+        models: Mapping[str, nn.Module | Callable[[], nn.Module]],
+        images: Mapping[str, Any],
+        explainer: str = "Drafted search",
+    ) -> None:
+        self._models, self._images = dict(models), images
+        self._explanation = cache(self._explain)
+        self.choices = {
+            "image": widgets.Dropdown(options=list(images)),
+            "model": widgets.Dropdown(options=list(models)),
+            "explainer": widgets.Dropdown(options=list(METHODS), value=explainer),
+            "transform": widgets.Dropdown(options=list(TRANSFORMS)),
+        }
+        self.picks = widgets.IntSlider(min=0, description="picks", layout={"width": "60%"})
+        self.status, self.picture = widgets.Label(), widgets.Image(format="jpeg", layout={"max_width": "100%"})
+        self._shown = self._compute()
+        self._draw()
+        for name, choice in self.choices.items():
+            choice.description = name
+            choice.observe(self._choose, "value")
+        self.picks.observe(self._draw, "value")
+        self.picks.continuous_update = False  # a drag would queue a drawing for every step
+        menus = widgets.HBox(list(self.choices.values()), layout={"flex_flow": "row wrap"})
+        self.widget = widgets.VBox([menus, widgets.HBox([self.picks, self.status]), self.picture])
+
+    def _explain(self, image: str, model: str, explainer: str, transform: str | None = None) -> Explanation:
+        if not isinstance(network := self._models[model], nn.Module):
+            network = self._models[model] = network()
+        tensor, target = preprocess(network, self._images[image]), None
+        if transform:  # for the original's class
+            tensor, target = TRANSFORMS[transform](tensor[None])[0], self._explanation(image, model, explainer).target
+        return explain(network, tensor, target=target, **METHODS[explainer])
+
+    def _compute(self) -> tuple[Explanation, Explanation, str]:
+        *same, transform = (choice.value for choice in self.choices.values())
+        original, moved = self._explanation(*same), self._explanation(*same, transform)
+        self._shown, self.picks.disabled = (original, moved, transform), original.path is None
+        if original.path:
+            self.picks.max, self.picks.value = len(original.path.order), original.path.stop(original.threshold)
+        return self._shown
+
+    def _choose(self, _: object) -> None:
+        self.status.value = "Explaining... an exact search can take minutes."
+        try:
+            self._compute()
+        except (ValueError, OSError) as error:  # a widget's callback has no cell to raise in
+            self.status.value, self.picture.layout.visibility = str(error), "hidden"
+        else:
+            self.status.value, self.picture.layout.visibility = "", "visible"
+            self._draw()
+
+    def _draw(self, _: object = None) -> None:
+        self.picture.value = figure_bytes(plots.explorer_view(*self._shown, self.picks.value), "jpg")
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+        live = self.widget._repr_mimebundle_() if watched() else {}
+        return live | {"image/jpeg": bytes(self.picture.value), "text/plain": "Explorer (interactive in JupyterLab)"}
