@@ -1,3 +1,4 @@
+import copy
 import json
 import os
 import shutil
@@ -8,7 +9,9 @@ import nbformat
 import papermill
 import pytest
 
+import subreg_lib as sr
 from subreg_lib.config import PROFILES
+from subreg_lib.models.heads import name_classes
 from subreg_lib.study import cli
 from tests.toys import ROOT
 
@@ -73,6 +76,32 @@ def test_a_notebook_runs_alone_from_anywhere_with_text_parameters_and_few_log_li
     assert "papermill" not in json.dumps([cell.metadata for cell in published.cells])
     with pytest.raises(ValueError, match="has changed since it was run"):
         cli.with_outputs(tmp_path / "out.ipynb", shutil.copy(NOTEBOOKS[2], tmp_path / "other.ipynb"))
+
+
+def test_make_audit_prints_its_summary_and_writes_a_page_in_which_names_stay_text(
+    baseline, data, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setenv("SUBREG_HOME", str(tmp_path / "home"))
+    model = copy.deepcopy(baseline)
+    name_classes(model, names := ["<img src=x onerror=1> $a$", *data.classes[1:]])
+    for record in data.test.records:
+        (folder := tmp_path / "my birds/test" / names[record.label]).mkdir(parents=True, exist_ok=True)
+        shutil.copy(data.test.root / record.name, folder)
+    given = [
+        "--data",
+        tmp_path / "my birds",
+        "--model",
+        sr.export(model, tmp_path / "model"),
+        "--options",
+        "{limit: 8}",
+    ]
+    monkeypatch.setattr(sys, "argv", ["cli", "audit", *map(str, given)])
+    cli.main()
+    assert "| Before " in (printed := capsys.readouterr().out)
+    assert "No repair" in printed
+    page = next(tmp_path.glob("home/out/audit/*.html")).read_text()
+    assert "&lt;img src=x" in page
+    assert "<img src=x" not in page.replace('"', "")
 
 
 def test_the_demo_profile_runs_every_notebook():

@@ -51,6 +51,7 @@ REFUSED = {
     "Line 4 .* no picture 'pics/x.jpg'": CLEAN.replace("b.jpg", "x.jpg"),
     "Line 5 .* label is empty": CLEAN.replace("ant,val", ",val"),
     "'Ant' and 'ant' .* look like one class": CLEAN.replace("ant,val", "Ant,val"),
+    "control character": CLEAN.replace("ant,val", "ant\0,val"),
     "Rename 'species'": CLEAN.replace("label", "species"),
     "'label' and 'class' could both": CLEAN.replace("split", "class"),
     "split 'holdout'": CLEAN.replace("val,0", "holdout,0"),

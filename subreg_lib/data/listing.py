@@ -108,6 +108,8 @@ def _number(cell: str, decimal_comma: bool) -> float:
 def _entry(row: dict[str, str], name: str, decimal_comma: bool) -> Entry:
     if row.get("label") == "":
         raise ValueError("the label is empty. Fill it in, or remove the label column to go without labels")
+    if re.search(r"[\x00-\x1f]", row.get("label", "")):
+        raise ValueError(f"the label {row['label']!r} holds a line break or another control character")
     if (split := SPLITS.get(row.get("split", "train").lower())) is None:
         raise ValueError(f"the split {row['split']!r} is none of train, val and test")
     columns = CORNERS if "x0" in row else EXTENT if "x" in row else ()

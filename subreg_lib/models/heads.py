@@ -117,7 +117,7 @@ def _fit_head(model: Any, classes: Sequence[str]) -> None:
             like = next(model.parameters())
             model.reset_classifier(len(classes))
             model.to(like)
-        if named and set(classes) <= set(named) and not isinstance(old[0], Mlp):
+        if named and set(classes) <= set(named) and len(getattr(old[0], "weight", ())) == len(named):
             rows = [named.index(name) for name in classes]
             for new, head in zip(heads(model), old, strict=True):
                 new.load_state_dict({name: head.state_dict()[name][rows] for name in new.state_dict()})

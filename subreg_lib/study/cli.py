@@ -50,6 +50,10 @@ def audit(parameters: dict[str, Any]) -> None:
         / f"{file_name(Path(parameters['images']).resolve().name)}-{time.strftime('%Y%m%d-%H%M%S')}.ipynb"
     )
     _execute(source, target, parameters, sys.stdout)
+    _report(target)
+
+
+def _report(target: Path) -> None:
     notebook = nbformat.read(target, as_version=4)
     tables = [out.get("data", {}).get("text/markdown") for cell in notebook.cells for out in cell.get("outputs", ())]
     page = target.with_suffix(".html")
