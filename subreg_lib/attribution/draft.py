@@ -111,7 +111,7 @@ class Draft:
                 effect = _effect_on_queries(base, gradient, k, v, change)
                 gains += (effect * (1 - replaced[:, : effect.shape[1]])).sum(1)
             if base.q.shape == base.k.shape:  # otherwise the head reads no patch, and the slots are done
-                x = vit.after_attention(block, x, F.scaled_dot_product_attention(q, k, v, mask))
+                x = vit.after_attention(block, x, vit.attend(q, k, v, mask))
         if not vit.has_token_head(self.model):
             at = view, self.patches.start + patch
             gains += (((x - last[at]) * gradients[-1][at]).sum(2, keepdim=True) * owner).sum(1)
@@ -129,7 +129,7 @@ class Draft:
                 q, k, v = vit.before_attention(layer, x)
                 if layer is blocks[-1] and vit.has_token_head(self.model):
                     x, q = x[:, : self.model.num_prefix_tokens], q[:, :, : self.model.num_prefix_tokens]
-                output = F.scaled_dot_product_attention(q, k, v)
+                output = vit.attend(q, k, v)
                 if layer is blocks[skipped]:
                     torch.set_grad_enabled(True)  # until this `with` ends
                     output.requires_grad_()

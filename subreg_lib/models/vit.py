@@ -4,14 +4,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from timm.layers import Attention, Format, GluMlp, Mlp, PatchEmbed, SwiGLU
 from timm.models.deit import VisionTransformerDistilled
 from timm.models.vision_transformer import Block, VisionTransformer
-from torch import nn
+from torch import Tensor, nn
 
 from subreg_lib.models.prompts import DropPrompts, Prompts, prompt_layout
 from subreg_lib.shapes import Heads, Images, Logits, Tokens
+
+MAX_UNFUSED_KEYS = 600  # unfused attention keeps a matrix of this size squared for each head
 
 
 class Layout(NamedTuple):
@@ -73,16 +76,24 @@ def embed(model: Any, images: Images) -> Tokens:
 def classify(model: Any, x: Tokens) -> Logits:
     last = blocks(model)[-1]
     for layer in model.blocks:
-        x = _prefix_only(layer, x, model.num_prefix_tokens) if layer is last and has_token_head(model) else layer(x)
+        if not isinstance(layer, Block):
+            x = layer(x)
+            continue
+        q, k, v = before_attention(layer, x)
+        if layer is last and has_token_head(model):  # such a head reads nothing else from the last block
+            x, q = x[:, : model.num_prefix_tokens], q[:, :, : model.num_prefix_tokens]
+        x = after_attention(layer, x, attend(q, k, v, dropout=layer.attn.attn_drop.p * layer.attn.training))
     return model.forward_head(model.norm(x))
 
 
-def _prefix_only(block: Any, x: Tokens, prefix: int) -> Tokens:
-    """A block's output for the prefix tokens: a class-token head reads nothing else from the last one."""
-    q, k, v = before_attention(block, x)
-    dropout = block.attn.attn_drop.p if block.attn.training else 0.0
-    mixed = F.scaled_dot_product_attention(q[:, :, :prefix], k, v, dropout_p=dropout)
-    return after_attention(block, x[:, :prefix], mixed)
+def attend(q: Heads, k: Heads, v: Heads, mask: Tensor | None = None, dropout: float = 0.0) -> Heads:
+    """Attention, with an additive mask. In bfloat16 on a CPU, two matrix products beat the fused kernel."""
+    if not (q.is_cpu and q.dtype == v.dtype == torch.bfloat16 and k.shape[2] <= MAX_UNFUSED_KEYS) or dropout:
+        return F.scaled_dot_product_attention(q, k, v, mask, dropout)
+    # (batch x head, query, key). Each operand is made contiguous once, and the scale costs no pass of its own.
+    scores = torch.baddbmm(q.new_zeros(()), q.flatten(0, 1), k.flatten(0, 1).mT, beta=0, alpha=q.shape[-1] ** -0.5)
+    scores = scores.unflatten(0, q.shape[:2])
+    return (scores if mask is None else scores.add_(mask)).softmax(-1) @ v
 
 
 def before_attention(block: Any, x: Tokens) -> tuple[Heads, Heads, Heads]:

@@ -86,10 +86,12 @@ class Audit:
     def _score(self, label: str, model: nn.Module) -> Scored:
         test, count = self.data.test, min(self.limit, len(self.data.test))
         passes = 2 * cost.search_passes(self.search, cost.region_count(model, self.config), QUARTER + 0.05)
-        announce(f"Auditing {count} images", model, self.config, count * passes + len(test))
+        announce(f"Auditing {count} images", model, self.config, count * passes + len(test) * bool(test.classes))
         cache = home() / "cache" / "scores"
-        predictions = evaluate(model, test, metrics=(), precision=self.config.precision, cache=cache)
         rows = evaluate(model, test, self.limit, cache=cache, **self._search_settings)
+        predictions = (
+            evaluate(model, test, metrics=(), precision=self.config.precision, cache=cache) if test.classes else rows
+        )
         names = {r.name: readable(test.classes[r.label]) for r in test.records if r.label != UNLABELLED}
         guesses = class_ids(model)
         fallback = [f"predicted {readable(guesses[i]) if guesses else i}" for i in rows.predicted]

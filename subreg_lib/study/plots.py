@@ -1,6 +1,7 @@
 """Figures. Each function returns a matplotlib Figure; titles are plain text, never mathtext."""
 
 from collections.abc import Mapping, Sequence
+from textwrap import wrap
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -137,7 +138,12 @@ def cases(models: Mapping[str, Examples], titles: Sequence[str], boxes: Sequence
         for column, (e, mirrored) in enumerate(zip(examples["original"], examples["flip"], strict=True)):
             flip_iou = _flip_iou(e, mirrored)
             heading = [line[-28:] for line in titles[column].splitlines()] if rows[0, 0] is grid[0, 0] else []
-            _picture(rows[0, column], e.cutout(), "\n".join([*heading, e.label[:28]]), "" if column else label)
+            _picture(
+                rows[0, column],
+                e.cutout(),
+                "\n".join([*heading, *wrap(e.label, 26, max_lines=2)]),
+                "" if column else label,
+            )
             _picture(
                 rows[1, column],
                 mirrored.cutout()[:, ::-1],
