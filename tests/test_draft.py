@@ -90,11 +90,22 @@ def test_every_reported_score_is_a_real_forward_pass(weights, regions):
 
 
 def test_with_everything_verified_and_no_look_ahead_it_is_the_exact_search(monkeypatch):
-    for name, value in {"SHORTLIST": 16, "TOLERANCE": -100, "LOOK_AHEAD": (0, 0)}.items():
+    for name, value in {"SHORTLIST": 16, "TOLERANCE": -100, "MINOR": 0, "LOOK_AHEAD": (0, 0)}.items():
         monkeypatch.setattr(picking, name, value)
     model, images = toys.vit(), toys.pictures(3)
     exact, drafted = (sr.explain(model, images, search=search, **FLOAT32) for search in ("exact", "draft"))
     assert [e.order.tolist() for e in drafted] == [e.order.tolist() for e in exact]
+
+
+def test_estimates_that_prove_wrong_bring_in_the_long_list(monkeypatch):
+    """The draft claims a wide lead for regions 0, 1 and 2, and is tested on those."""
+    claimed = torch.tensor([3.0, 2, 1, 0.5] + [0] * 12)
+    monkeypatch.setattr(Draft, "gains", lambda self, image, keep, *_: (self.views.logits(image, keep), claimed[None]))
+    model, image, first = toys.vit(), toys.pictures(1), []
+    run = picking.Step.run
+    monkeypatch.setattr(picking.Step, "run", lambda self, wanted: first.append(wanted[0, 0]) or run(self, wanted))
+    sr.explain(model, image, search="draft", **FLOAT32)
+    assert [wanted.nonzero().flatten().tolist() for wanted in first[:2]] == [[0, 1, 2], [0, 1, 2, 3]]
 
 
 def test_it_is_nearly_as_good_as_greedy_with_far_fewer_passes(monkeypatch):
@@ -174,7 +185,7 @@ def test_evaluate_drafts_stops_early_and_says_so(baseline, data, tmp_path):
     assert [rows.search[0] for rows in (exact, whole, short)] == ["exact", "draft", "exact, early stop"]
     images = sr.load_batch(baseline, data.test.spread(4)).images
     assert whole.insertion.tolist() == pytest.approx([e.insertion for e in sr.explain(baseline, images, **DRAFT)])
-    assert "insertion" not in short
+    assert not {"insertion", "quarter_iou"} & set(short)
     assert short[["flip_iou", "area", "pointing_game"]].equals(exact[["flip_iou", "area", "pointing_game"]])
     with pytest.raises(ValueError, match="no whole curve"):
         sr.evaluate(baseline, data.test, early_stop=True, metrics=["faithfulness"])

@@ -15,11 +15,13 @@ from subreg_lib.shapes import Keep, Labels, Logits, Scores, Sides
 
 KEPT, REMOVED = 0, 1  # the two sides of a candidate: the subset shown alone, and the subset hidden
 
-# How a drafted search spends its passes. The first two are in units of a score.
+# How a drafted search spends its passes. The first three are in units of a score.
 TOLERANCE = 0.012  # a doubt smaller than this is not worth a real pass
+SURPRISE = 0.12  # if the shortlist's estimates were off by amounts this different, the long list is run too
 DRIFT = 0.015  # draft again once the gains' spread, times the picks since the last draft, exceeds this
 MAX_AGE = 4  # ... or after this many picks
-SHORTLIST = 3
+MINOR = 1 / 4  # a side with less than this share of the other's doubt is left to its estimates
+SHORTLIST, LONG_LIST = 3, 12  # the long one is at most a quarter of the regions
 LOOK_AHEAD = (0.15, 0.1)  # weights of log consistency and log collaboration
 
 
@@ -87,7 +89,7 @@ class DraftPicker:
 
     def __init__(self, views: Views, weights: ScoreWeights) -> None:
         self.draft, self.weights = Draft(views), weights
-        self.gain = views.table(2)
+        self.gain, self.regions = views.table(2), views.pixels.count_nonzero(1)[:, None]
         # The rest are (side, image).
         self.used = torch.tensor([[weights.needs_kept], [weights.collaboration > 0]], device=self.gain.device)
         self.score = self.gain[..., 0] * torch.nan  # of the current views, where they have been run
@@ -127,10 +129,16 @@ class DraftPicker:
             check_finite(self._redraft(due, step.targets, step.chosen, candidates))
         doubt = self._spread(candidates) * (1 + self.age / 2).sqrt()  # how far off an estimate may be
         total = self.gain.sum(0).masked_fill(~candidates, -torch.inf)
-        top = total.topk(min(SHORTLIST, total.shape[1]))
-        close = top.values[:, :1] - top.values < doubt.norm(dim=0)[:, None] - TOLERANCE
-        shortlist = _argmax(total, candidates) | torch.zeros_like(candidates).scatter(1, top.indices, close)
-        step.run(shortlist & (shortlist.sum(1, keepdim=True) > 1) & (doubt[..., None] > TOLERANCE / 2))
+        place = total.argsort(dim=1, descending=True, stable=True).argsort(1)
+        close = total.amax(1, keepdim=True) - total < doubt.norm(dim=0)[:, None] - TOLERANCE
+        close |= doubt[KEPT, :, None] > SURPRISE / 2  # such picks decide Insertion
+        shortlist = candidates & ((place == 0) | close & (place < SHORTLIST))
+        decisive = ((doubt > TOLERANCE / 2) & (doubt > MINOR * doubt.amax(0)))[..., None]
+        step.run(shortlist & (shortlist.sum(1, keepdim=True) > 1) & decisive)
+        error = step.score[KEPT] - self.gain[KEPT]
+        surprised = error.nan_to_num(-torch.inf).amax(1) - error.nan_to_num(torch.inf).amin(1) > SURPRISE
+        shortlist |= candidates & surprised[:, None] & (place < (self.regions // 4).clamp(max=LONG_LIST))
+        step.run(shortlist & surprised[:, None] & decisive)
         # On one side of one image the shortlist's figures are all real or all estimates, so they compare.
         return _argmax(_or(step.score, self.gain).sum(0), shortlist)
 
