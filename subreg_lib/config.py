@@ -73,7 +73,8 @@ class Config(BaseModel):
     cgc_weight: NonNegativeFloat = 0.5
     cgc_temperature: PositiveFloat = 0.5
     pooled_cam: bool = False
-    mirror_weight: NonNegativeFloat = 5.0
+    mirror_weight: NonNegativeFloat = 10.0
+    mirror_anchor: NonNegativeFloat = 5.0
     mirror_views: PositiveInt = 2
 
     # How the notebooks explain test images, and how many; None means all

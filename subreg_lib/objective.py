@@ -24,19 +24,20 @@ def _ranking(c: Config) -> Regulariser:
     return SubmodularRankingLoss(weights=c.score_weights, **c.model_dump(include=set(shared.split())))
 
 
-def _mirror(c: Config, weight: float) -> tuple[Regulariser, float]:
-    return MirrorConsistencyLoss(
-        weight=weight, views=c.mirror_views, regions=c.regions, grid=c.grid, fill=c.fill
-    ), weight
+def _mirror(c: Config, start: nn.Module, weight: float) -> tuple[Regulariser, float]:
+    shared = c.model_dump(include={"regions", "grid", "fill", "precision"})
+    loss = MirrorConsistencyLoss(start=start, weight=weight, anchor=c.mirror_anchor, views=c.mirror_views, **shared)
+    return loss, weight
 
 
-# Each method's regulariser and the weight of its penalty. Cross-entropies weigh 1. "a+b" trains with both.
-METHODS: dict[str, Callable[[Config], tuple[Regulariser, float]]] = {
-    "subr": lambda c: (_ranking(c), c.subr_weight),
-    "gc": lambda c: (GradCAMConsistencyLoss(shrink=c.gc_shrink, pooled=c.pooled_cam), c.gc_weight),
-    "cgc": lambda c: (ContrastiveGradCAMLoss(temperature=c.cgc_temperature, pooled=c.pooled_cam), c.cgc_weight),
-    "mirror": lambda c: _mirror(c, c.mirror_weight),
-    "masked": lambda c: _mirror(c, 0.0),
+# From the settings and the starting model, each method's regulariser and the weight of its penalty. Its other terms
+# weigh 1. "a+b" trains with both.
+METHODS: dict[str, Callable[[Config, nn.Module], tuple[Regulariser, float]]] = {
+    "subr": lambda c, _: (_ranking(c), c.subr_weight),
+    "gc": lambda c, _: (GradCAMConsistencyLoss(shrink=c.gc_shrink, pooled=c.pooled_cam), c.gc_weight),
+    "cgc": lambda c, _: (ContrastiveGradCAMLoss(temperature=c.cgc_temperature, pooled=c.pooled_cam), c.cgc_weight),
+    "mirror": lambda c, start: _mirror(c, start, c.mirror_weight),
+    "masked": lambda c, start: _mirror(c, start, 0.0),
 }
 
 
@@ -48,7 +49,7 @@ class Objective(nn.Module):
         for name in method.split("+"):
             check_choice("training method", name, ["baseline", *METHODS])
         self.model, self.precision = model, config.precision
-        self.parts = [METHODS[name](config) for name in method.split("+") if name != "baseline"]
+        self.parts = [METHODS[name](config, model) for name in method.split("+") if name != "baseline"]
         self.weights = {regulariser.name: weight for regulariser, weight in self.parts}
         if len(self.weights) < len(self.parts):
             raise ValueError(f"The method {method!r} has the same regulariser twice.")

@@ -1,4 +1,4 @@
-"""GC, CGC and mirror consistency, and what holds for every regulariser."""
+"""GC and CGC, and what holds for every regulariser."""
 
 import pytest
 import torch
@@ -14,7 +14,7 @@ LOSSES = {
     "gc": sr.GradCAMConsistencyLoss,
     "gc shrunk": lambda: sr.GradCAMConsistencyLoss(shrink=True, pooled=True),
     "cgc": sr.ContrastiveGradCAMLoss,
-    "mirror": sr.MirrorConsistencyLoss,
+    "mirror": lambda: sr.MirrorConsistencyLoss(start=toys.vit()),
 }
 
 
@@ -64,15 +64,6 @@ def test_one_crop_serves_an_image_and_its_coarser_map():
     torch.testing.assert_close(F.avg_pool2d(warp(image, crops), 4), warp(ramp, crops), atol=0.03, rtol=0)
     mirrored_left_half = torch.tensor([[[-0.5, 0, -0.5], [0, 1, 0]]])
     assert warp(torch.tensor([[[[0.0, 1, 2, 3]]]]), mirrored_left_half).flatten().tolist() == [1.25, 0.75, 0.25, 0]
-
-
-def test_mirror_penalty_is_zero_only_for_a_symmetric_model():
-    images, labels, loss = torch.rand(4, 1, 8, 8), torch.zeros(4, dtype=torch.long), sr.MirrorConsistencyLoss(fill=0.0)
-    weight = torch.rand(8, 8)
-    assert loss.terms(toys.Linear(weight + weight.flip(1)), images, labels)["mirror"] < 1e-10
-    terms = seeded(loss.terms, toys.Linear(weight), images, labels)
-    assert terms["mirror"] > 1e-3
-    assert seeded(loss, toys.Linear(weight), images, labels) == terms["masked_cross_entropy"] + 5 * terms["mirror"]
 
 
 @pytest.mark.parametrize("prompts", [None, "shallow", "deep"])

@@ -34,6 +34,7 @@ def job(baseline, chosen, settings, out):
     with register_optimizer_step_pre_hook(record):
         for method in ("subr", "mirror"):
             history = sr.read_run(sr.train(model, few, method, sr.Config(**settings), runs=out)).history
+            history.loc[1:, history.columns.str.startswith("val_")] = None  # rounded weights can reorder a near tie
             gradients[f"{method} history"] = torch.tensor(history.fillna(-1).to_numpy())
             gradients["passed"] = gradients.get("passed", torch.tensor(history.get("passed", history.loss)[1]))
     options = {"search": "draft", "precision": "float32", "shard": True}

@@ -29,7 +29,7 @@ class Regulariser(nn.Module):
         self.stats: dict[str, float] = {}  # about the latest batch
 
     def terms(self, model: nn.Module, images: Images, labels: Labels, seeds: Seeds = None) -> dict[str, Tensor]:
-        """The unweighted penalty under `name`, and any cross-entropies that the same forward passes give."""
+        """The unweighted penalty under `name`, and any terms of weight 1 that the same forward passes give."""
         raise NotImplementedError
 
     def forward(self, model: nn.Module, images: Images, labels: Labels) -> Tensor:

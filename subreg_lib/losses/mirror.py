@@ -1,56 +1,113 @@
 """Mirror consistency: a partly hidden image and its mirror should get the same logits."""
 
-from dataclasses import dataclass
+import copy
+from dataclasses import InitVar, dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from subreg_lib.attribution.dense import dense_maps
 from subreg_lib.attribution.regions import Fill, Regions, hidden_pixel, label_maps, renumber
-from subreg_lib.attribution.views import hide
+from subreg_lib.attribution.scores import consistency, margin
+from subreg_lib.attribution.views import Views, hide
 from subreg_lib.checks import check_range
 from subreg_lib.losses.base import Regulariser, Seeds, generators
-from subreg_lib.models.runtime import Classifier
-from subreg_lib.shapes import Images, Labels
+from subreg_lib.models.runtime import Classifier, inference, unwrap
+from subreg_lib.shapes import Images, Keep, LabelMaps, Labels
 
-KEEP_RANGE = (0.08, 0.93)  # each view draws its chance of showing a region from this range
+FEW = 3 / 16  # about the share of its regions that a search picks before it stops
+SURE = 0.8  # the starting model anchors an image only if it gives the label this much, which a new head does not
+
+
+def _with_mirrors(net: Classifier, images: Images) -> Tensor:
+    """(2, image, class)"""
+    return net(torch.cat([images, images.flip(-1)])).unflatten(0, (2, -1))
+
+
+def _power(logits: Tensor) -> Tensor:
+    """Each image's mean square, over all else, once the shift that a softmax ignores is taken out."""
+    return logits.var(-1, correction=0).flatten(0, -2).mean(0)
+
+
+def draw_views(saliency: Tensor, shown: int, generator: torch.Generator) -> Keep:
+    """(view, region): `shown` views of a few salient regions, one that hides some, and the whole image."""
+    count, few = len(saliency), max(1, round(FEW * len(saliency)))
+    rank = saliency.argsort(descending=True, stable=True).argsort() + 1
+    # A race of exponentials draws regions without replacement, each with a chance that goes as 1 / rank^2.
+    place = (rank**2 * torch.empty(shown + 1, count).exponential_(generator=generator)).argsort(1).argsort(1)
+    keep = place[:-1] <= torch.randint(few, (shown, 1), generator=generator)
+    rest = place[-1:] > torch.randint(2 * few, (1, 1), generator=generator)
+    return torch.cat([keep, rest, torch.ones_like(rest)])
 
 
 @dataclass(eq=False, kw_only=True)
 class MirrorConsistencyLoss(Regulariser):
-    """Cross-entropy on randomly masked views and their mirrors, plus `weight` x the mean squared logit difference.
+    """Equal logits for a view and its mirror, on views like those of a search's first steps. No search is run.
 
-    Equal logits on all such pairs imply equal search paths, and no search is run. Weight 0 is the masked control.
+    Give `start`, the trained model that you begin with: staying near a frozen copy of it is what keeps the accuracy.
+    Weight 0 leaves only the cross-entropy on the views, which is the masked control.
     """
 
-    name, version = "mirror", 2
-    weight: float = 5.0
-    views: int = 2  # masked pairs an image
+    name, version = "mirror", 3
+    start: InitVar[nn.Module | None] = None
+    weight: float = 10.0
+    anchor: float = 5.0
+    views: int = 2  # of a few regions, for each image
     regions: Regions = "grid"
     grid: int | None = None
     fill: Fill = "black"
+    precision: str = "auto"  # of the passes that need no gradient
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, start: nn.Module | None) -> None:  # type: ignore[override]
         super().__post_init__()
         check_range("weight", self.weight, 0)
+        check_range("anchor", self.anchor, 0)
         check_range("views", self.views, 1)
+        anchored = self.weight and self.anchor
+        self.teacher = copy.deepcopy(unwrap(start)).requires_grad_(False) if anchored and start is not None else None
+
+    def _saliency(self, model: nn.Module, images: Images, labels: Labels, regions: LabelMaps) -> Tensor:
+        """(image, region): by Grad-ECLIP, for one pass, or where that cannot run, by showing each region alone."""
+        with inference(model, self.precision) as net:
+            views = Views(net, images, regions, self.fill)
+            if net.stock:
+                maps, _ = dense_maps(net, images, labels, "grad_eclip")
+                return views.table().float().scatter_add(1, regions.flatten(1), maps.flatten(1)) / views.pixels
+            image, region = views.pixels.nonzero().T
+            alone = views.logits(image, F.one_hot(region, views.pixels.shape[1]).bool())
+            return views.table().index_put((image, region), margin(alone, labels[image]))
 
     def terms(self, model: nn.Module, images: Images, labels: Labels, seeds: Seeds = None) -> dict[str, Tensor]:
         net = Classifier(model)
         regions = renumber(label_maps(net.model, images, self.regions, self.grid))
-        counts = (regions.amax((1, 2)) + 1).tolist()
-        keep = torch.zeros(self.views, len(images), max(counts), dtype=torch.bool)
-        for i, (count, generator) in enumerate(zip(counts, generators(seeds, len(images)), strict=True)):
-            chance = torch.empty(self.views, 1).uniform_(*KEEP_RANGE, generator=generator)
-            keep[:, i, :count] = torch.rand(self.views, count, generator=generator) < chance
-        regions, keep = regions.repeat(self.views, 1, 1), keep.flatten(0, 1).to(images.device)
-        masked = hide(images.repeat(self.views, 1, 1, 1), regions, keep, hidden_pixel(net.model, images, self.fill))
-        logits = net(torch.cat([masked, masked.flip(-1)]))
-        return {
-            self.name: F.mse_loss(logits[: len(masked)], logits[len(masked) :]),
-            "masked_cross_entropy": F.cross_entropy(logits, labels.repeat(2 * self.views)),
+        counts = regions.amax((1, 2)) + 1
+        saliency = self._saliency(model, images, labels, regions).cpu()
+        keep = torch.ones(self.views + 2, *saliency.shape, dtype=torch.bool)
+        for i, (count, generator) in enumerate(zip(counts.tolist(), generators(seeds, len(images)), strict=True)):
+            keep[:, i, :count] = draw_views(saliency[i, :count], self.views, generator)
+        keep, fill = keep.to(images.device), hidden_pixel(net.model, images, self.fill)
+        masked = torch.cat([hide(images, regions, view, fill) for view in keep])
+        logits = _with_mirrors(net, masked).unflatten(1, keep.shape[:2])  # (2, view, image, class)
+        shown, rest, whole = logits[:, :-2], logits[:, -2], logits[:, -1]
+
+        terms = {
+            # Relative to the logits' size, since shrinking them all would lower a plain difference.
+            self.name: (_power(logits[0] - logits[1]) / (_power(logits) + 1e-6)).mean(),
+            "masked_cross_entropy": F.cross_entropy(shown.flatten(0, 2), labels.repeat(2 * self.views)),
+            "cross_entropy": F.cross_entropy(whole.flatten(0, 1), labels.repeat(2)),
         }
+        if self.weight:  # Learning from scraps would otherwise raise Deletion.
+            enough = (~keep[-2]).sum(1) >= (FEW * counts).round()
+            terms["deletion"] = (consistency(rest.flatten(0, 1), labels.repeat(2)) * enough.repeat(2)).mean()
+        if self.teacher is not None:
+            with inference(self.teacher.to(images.device), self.precision) as teacher:
+                target = _with_mirrors(teacher, images).mean(0, keepdim=True)
+            drift = _power(whole - target) / (_power(target) + 1e-6)
+            terms["anchor"] = self.anchor * (drift * (consistency(target[0], labels) > SURE)).mean()
+        return terms
 
     def combine(self, terms: dict[str, Tensor]) -> Tensor:
-        # Without its cross-entropy the penalty is met by ignoring every masked view.
-        return terms["masked_cross_entropy"] + self.weight * terms[self.name]
+        # Without the masked cross-entropy, the penalty is met by ignoring every masked view.
+        others = sum(term for name, term in terms.items() if name not in (self.name, "cross_entropy"))
+        return self.weight * terms[self.name] + others
