@@ -1,6 +1,5 @@
 PYTHON ?= python3
 PROFILE ?= demo
-SEED ?= 0
 PROCESSES ?= 1
 BIN := .venv/bin
 

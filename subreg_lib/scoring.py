@@ -50,7 +50,9 @@ class Scorer:
             return dense_maps(net, images, targets, self.method, **self.options)[0].cpu(), []
         views = Views(net, images, regions, self.fill)
         stop_at = None if whole and not self.early_stop else self.threshold
-        paths = greedy_search(views, targets, search=self.search, stop_at=stop_at, min_area=QUARTER)
+        paths = greedy_search(
+            views, targets, search=self.search, stop_at=stop_at, min_area=0 if self.early_stop else QUARTER
+        )
         maps = [path.heatmap() if stop_at is None else path.mask(path.stop(stop_at)) for path in paths]
         return torch.from_numpy(np.array(maps, np.float32)), paths
 
@@ -95,7 +97,8 @@ class Scorer:
         if "overlap" in wanted:
             other_maps, others = self._explain(net, images.flip(-1), targets, _flipped(regions), whole=False)
             others = others or self._trace(net, images.flip(-1), targets, other_maps, deletion=False)
-            groups.append([overlap_scores(a, b, self.threshold) for a, b in zip(paths, others, strict=True)])
+            pairs = zip(paths, others, strict=True)
+            groups.append([overlap_scores(a, b, self.threshold, quarter=not self.early_stop) for a, b in pairs])
         if "faithfulness" in wanted:
             groups.append([{"insertion": path.insertion(), "deletion": path.deletion()} for path in paths])
         if "boxes" in wanted:

@@ -7,7 +7,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pandas as pd
 import papermill
 import pytest
 import skimage.data
@@ -18,12 +17,12 @@ from PIL import Image
 
 import subreg_lib as sr
 from subreg_lib.config import PROFILES
-from subreg_lib.study import Results, cli, tables
+from subreg_lib.study import cli
 from subreg_lib.study.notebook import as_mapping
+from tests import quoted
+from tests.quoted import PAGES
 from tests.test_own_data import coco
 from tests.toys import ROOT
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def examples(page, language="python"):
@@ -94,9 +93,9 @@ def test_the_commands_reach_the_code_with_parameters_that_it_takes(line, users_f
 def test_the_troubleshooting_page_quotes_real_messages():
     source = " ".join(path.read_text() for path in (ROOT / "subreg_lib").rglob("*.py"))
     rows = re.findall(r"(?m)^\| (`.*?) \|", (ROOT / "docs/troubleshooting.md").read_text())
-    quoted = [text.removeprefix("Unknown ") for row in rows for text in re.findall("`(.*?)`", row)]
-    assert len(quoted) > 20
-    assert [text for text in quoted if text not in source] == []
+    messages = [text.removeprefix("Unknown ") for row in rows for text in re.findall("`(.*?)`", row)]
+    assert len(messages) > 20
+    assert [text for text in messages if text not in source] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -118,24 +117,11 @@ def test_every_setting_is_documented():
     assert [name for name in sr.Config.model_fields if f"`{name}`" not in text] == []
 
 
-def markdown(frame):
-    return "\n".join("| " + " | ".join(row) + " |" for row in frame.astype(str).to_numpy())
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_quoted_figures_are_the_committed_results(page):
+    assert quoted.refreshed(page.read_text()) == page.read_text(), "Run: .venv/bin/python -m tests.quoted"
 
 
-def quoted_tables():
-    """The rows that the README and the speed page must show, from the committed results."""
-    ours = tables.build("a_table1", Results(ROOT / "data/results/cub20")).ours
-    cub = ours[["Accuracy", "Stability", "Flip IoU", "Unreached", "Area", "Insertion", "Deletion"]]
-    names = ("search", "ranking", "cams", "cam_losses", "memory")
-    *timed, memory = (pd.read_csv(ROOT / "data/results/benchmark" / f"{name}.csv") for name in names)
-    times = pd.concat(timed)[["operation", "model", "batch", "seconds", "against", "speedup"]]
-    times = times.assign(seconds=times.seconds.map("{:.3g}".format), speedup=times.speedup.map("{:.2f}x".format))
-    memory = memory[["operation", "model", "batch"]].assign(peak=memory.peak_gb.map("{:.1f} GB".format))
-    return markdown(cub.map("{:.3f}".format).reset_index()), markdown(times), markdown(memory)
-
-
-def test_quoted_tables_are_the_committed_results():
-    cub, times, memory = quoted_tables()
-    assert cub in (ROOT / "README.md").read_text()
-    assert times in (speed := (ROOT / "docs/speed.md").read_text())
-    assert memory in speed
+def test_a_changed_figure_is_noticed():
+    text = (ROOT / "README.md").read_text()
+    assert quoted.refreshed(changed := text.replace("| 0.8", "| 0.9", 1)) == text != changed

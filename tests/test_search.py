@@ -10,7 +10,7 @@ from subreg_lib.attribution.regions import label_maps
 from subreg_lib.attribution.scores import confidence
 from subreg_lib.attribution.search import greedy_search
 from subreg_lib.attribution.views import Views
-from subreg_lib.models import runtime
+from subreg_lib.models import runtime, vit
 from subreg_lib.models.runtime import inference
 from tests import reference, toys
 from tests.toys import FLOAT32
@@ -157,3 +157,14 @@ def test_auto_takes_bfloat16_only_where_it_is_native(monkeypatch, native):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
     assert runtime.resolve_precision(toys.vit(), "auto") == ("bfloat16" if native else "float32")
     assert runtime.resolve_precision(toys.vit().double(), "auto") == "float64"
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_unfused_bfloat16_attention_is_attention(masked):
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = (torch.randn(2, 3, n, 8, generator=generator).bfloat16() for n in (5, 7, 7))
+    mask = torch.ones(2, 1, 5, 7).tril(1).log().bfloat16() if masked else None
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        q.float(), k.float(), v.float(), mask.float() if masked else None
+    )
+    torch.testing.assert_close(vit.attend(q, k, v, mask).float(), expected, atol=0.03, rtol=0)

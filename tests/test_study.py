@@ -1,8 +1,11 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+from scipy import stats
 
 import subreg_lib as sr
+from subreg_lib.config import PROFILES
 from subreg_lib.study import Results, Study, cli, open_study, plots, tables
 from subreg_lib.study.results import read_csv, read_examples, write_csv, write_examples
 from subreg_lib.study.table import Table, mean_and_interval
@@ -90,3 +93,49 @@ def test_publishing_leaves_your_pictures_behind(data, tmp_path, own_data):
 def test_text_that_cannot_be_converted_is_refused(seed, settings, message):
     with pytest.raises(ValueError, match=message):
         open_study("smoke", None, None, seed, settings)
+
+
+def test_intervals_widen_when_seeds_disagree():
+    # Images 0..4, and seeds that shift them all by -1, 0, 1: variances of the mean 2.5 / 5 and 1 / 3.
+    scores = pd.DataFrame([{"image": i, "seed": s, "x": i + s} for i in range(5) for s in (-1, 0, 1)])
+    freedom = (1 / 2 + 1 / 3) ** 2 / (1 / 4 / 4 + 1 / 9 / 2)
+    assert mean_and_interval(scores, "x") == pytest.approx((2, (5 / 6) ** 0.5 * stats.t.ppf(0.975, freedom)))
+
+
+def test_intervals_cover_the_truth_when_images_and_seeds_are_both_random():
+    rng, keys = np.random.default_rng(0), pd.DataFrame({"image": np.repeat(range(30), 3), "seed": [0, 1, 2] * 30})
+    draws = (rng.normal(size=(30, 1)) + 0.3 * rng.normal(size=3) + rng.normal(size=(30, 3)) for _ in range(200))
+    found = [mean_and_interval(keys.assign(x=x.ravel()), "x") for x in draws]
+    assert 0.9 <= np.mean([abs(mean) < half for mean, half in found]) <= 0.99
+
+
+def test_averaging_over_the_mirror_is_flip_stable_and_trains_nothing():
+    study = Study("smoke", precision="float32")
+    baseline, averaged = (study.train(name) for name in ("baseline", "averaged"))
+    images = study.batch("test", 3).images
+    torch.testing.assert_close(averaged.model(images), (baseline.model(images) + baseline.model(images.flip(-1))) / 2)
+    assert study.score(averaged).flip_iou.tolist() == [1] * 4
+    assert study.table("a_table1").ours.Minutes[averaged.label] == 0
+
+
+def test_reproduce_adds_a_profiles_further_seeds_and_ablations_keep_to_the_shared_ones(monkeypatch):
+    monkeypatch.setitem(PROFILES["smoke"], "repeats", {"seeds": [1], "runs": ["baseline"]})
+    first = Study("smoke")
+    for name in ("baseline", "weight_100"):
+        first.search_scores(first.train(name))
+    parameters = {"data_dir": None, "seed": 0, "settings": {}, "processes": "1"}
+    cli.reproduce("smoke", [], [first.config.model], parameters, repeat=True)
+    assert first.table("a_table1").ours.Seeds.tolist() == [2]
+    assert first.table("a_table4").ours.Seeds.tolist() == [1, 1]
+
+
+def test_the_precision_table_pairs_a_run_with_itself():
+    study = Study("smoke")
+    run = study.train("continued")
+    low, high = (study.at_precision(run, precision) for precision in ("bfloat16", "float32"))
+    assert (low.precision[0], high.precision[0]) == ("bfloat16", "float32")
+    high.loc[0, "flip_iou"] = low.flip_iou[0] + 0.4
+    high.loc[1:, "flip_iou"] = low.flip_iou[1:]
+    write_csv(high, run.folder / "smdl_float32.csv")
+    row = study.table("precision").ours.loc[run.label]
+    assert (row["Flip IoU"], row["Flip IoU moved"]) == pytest.approx((-0.1, 0.25), abs=1e-4)

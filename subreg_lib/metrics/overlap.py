@@ -12,16 +12,13 @@ def iou(a: NDArray[np.bool_], b: NDArray[np.bool_]) -> float:
     return float((a & b).sum() / (a | b).sum())
 
 
-def overlap_scores(path: Path, mirrored: Path, threshold: float) -> dict[str, float]:
-    """Both paths must go on to their selection and to a quarter of the area."""
+def overlap_scores(path: Path, mirrored: Path, threshold: float, *, quarter: bool = True) -> dict[str, float]:
+    """Both paths must go on to their selection, and for `quarter` to a quarter of the area."""
     both = (path, mirrored)
     selection, other = (p.mask(p.stop(threshold)) for p in both)
-    quarter, other_quarter = (p.mask(int((p.area >= QUARTER).argmax())) for p in both)
     flip_iou = iou(selection, other[:, ::-1])
-    return {
-        "flip_iou": flip_iou,
-        "stability": flip_iou * float(1 - (selection.mean() + other.mean()) / 2),
-        "quarter_iou": iou(quarter, other_quarter[:, ::-1]),
-        "unreached": float(not path.reaches(threshold)),
-        "area": float(selection.mean()),
-    }
+    scores = {"flip_iou": flip_iou, "stability": flip_iou * float(1 - (selection.mean() + other.mean()) / 2)}
+    if quarter:
+        first, others = (p.mask(int((p.area >= QUARTER).argmax())) for p in both)
+        scores["quarter_iou"] = iou(first, others[:, ::-1])
+    return scores | {"unreached": float(not path.reaches(threshold)), "area": float(selection.mean())}

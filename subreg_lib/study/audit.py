@@ -15,7 +15,6 @@ from subreg_lib.checks import check_choice, check_range
 from subreg_lib.config import Config
 from subreg_lib.data.images import UNLABELLED, Dataset, ImageSet
 from subreg_lib.evaluation import evaluate
-from subreg_lib.metrics.overlap import QUARTER
 from subreg_lib.models import vit
 from subreg_lib.models.export import export
 from subreg_lib.models.heads import class_ids, has_mlp_head, readable
@@ -32,7 +31,6 @@ from subreg_lib.training import train
 SCORES = {
     "Stability": "stability",
     "Flip IoU": "flip_iou",
-    "First-quarter IoU": "quarter_iou",
     "Unreached": "unreached",
     "Area": "area",
     "On object": "epg",
@@ -85,7 +83,7 @@ class Audit:
 
     def _score(self, label: str, model: nn.Module) -> Scored:
         test, count = self.data.test, min(self.limit, len(self.data.test))
-        passes = 2 * cost.search_passes(self.search, cost.region_count(model, self.config), QUARTER + 0.05)
+        passes = 2 * cost.search_passes(self.search, cost.region_count(model, self.config), cost.SELECTED)
         announce(f"Auditing {count} images", model, self.config, count * passes + len(test) * bool(test.classes))
         cache = home() / "cache" / "scores"
         rows = evaluate(model, test, self.limit, cache=cache, **self._search_settings)

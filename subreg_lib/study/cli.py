@@ -16,8 +16,9 @@ import traitlets.config
 from subreg_lib.checks import check_choice
 from subreg_lib.config import PROFILES
 from subreg_lib.storage import CHECKOUT, read_json
-from subreg_lib.study.notebook import as_mapping
+from subreg_lib.study.notebook import as_mapping, open_study
 from subreg_lib.study.results import PRIVATE, clear_if_outdated, file_name, output_folder
+from subreg_lib.study.run import score_runs
 
 NOTEBOOKS = CHECKOUT / "notebooks"
 SUMMARY = "11"  # reads every model's results, so it runs once
@@ -61,13 +62,16 @@ def _report(target: Path) -> None:
     print(f"\n{[text for text in tables if text and 'By class' not in text.splitlines()[0]][-1]}\nThe report is {page}")
 
 
-def reproduce(profile: str, numbers: list[str], models: list[str], parameters: dict[str, Any]) -> None:
+def reproduce(
+    profile: str, numbers: list[str], models: list[str], parameters: dict[str, Any], *, repeat: bool = False
+) -> None:
+    """Run the notebooks for each model. With `repeat`, the profile's further seeds come before the summary."""
     by_number = {path.name[:2]: path for path in sorted(NOTEBOOKS.glob("[0-9][0-9]_*.ipynb"))}
     for number in numbers:
         check_choice("notebook", number, by_number)
-    default = next(iter(PROFILES[profile]["models"]))
-    jobs = [(number, model) for model in models for number in numbers if number != SUMMARY]
-    for number, model in jobs + [(SUMMARY, models[0])] * (SUMMARY in numbers):
+    default, repeats = next(iter(PROFILES[profile]["models"])), PROFILES[profile].get("repeats", {})
+
+    def execute(number: str, model: str) -> None:
         source, start = by_number[number], time.monotonic()
         target = output_folder(profile) / "notebooks" / ("" if model == default else file_name(model)) / source.name
         print(f"{source.stem} ({model})", flush=True)
@@ -75,6 +79,16 @@ def reproduce(profile: str, numbers: list[str], models: list[str], parameters: d
             source, target, {"profile": profile} | ({} if number == AUDIT else {"model_name": model, **parameters})
         )
         print(f"  done in {time.monotonic() - start:.0f} s", flush=True)
+
+    for model in models:
+        for number in numbers:
+            if number != SUMMARY:
+                execute(number, model)
+        for seed in repeats.get("seeds", ()) if repeat else ():
+            print(f"Seed {seed} ({model})", flush=True)
+            score_runs(open_study(profile, model_name=model, **parameters | {"seed": seed}), repeats["runs"])
+    if SUMMARY in numbers:
+        execute(SUMMARY, models[0])
     print(f"Notebooks, results, tables and figures are in {output_folder(profile)}")
 
 
@@ -125,7 +139,7 @@ def main() -> None:
         "data": "",
         "model": "",
         "notebooks": "",
-        "seed": "0",
+        "seed": "",
         "settings": "",
         "processes": "1",
         "options": "",
@@ -142,10 +156,11 @@ def main() -> None:
             given = {"images": args.data, "model": args.model or None, "settings": args.settings or {}}
             return audit(given | as_mapping("OPTIONS", args.options))
         profile = PROFILES[args.profile]
-        parameters = {"data_dir": args.data or None, "seed": args.seed, "settings": args.settings or {}}
+        parameters = {"data_dir": args.data or None, "seed": args.seed or 0, "settings": args.settings or {}}
         parameters["processes"] = args.processes
         numbers = args.notebooks.replace(",", " ").split() or profile["notebooks"]
-        reproduce(args.profile, numbers, [args.model] if args.model else list(profile["models"]), parameters)
+        models = [args.model] if args.model else list(profile["models"])
+        reproduce(args.profile, numbers, models, parameters, repeat=not (args.notebooks or args.seed))
     except (ValueError, OSError) as error:
         sys.exit(str(error))
 

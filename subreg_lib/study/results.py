@@ -66,6 +66,7 @@ def read_csv(path: Path) -> pd.DataFrame:
 @dataclass(frozen=True)
 class Results:
     folder: Path
+    seeds: frozenset[str] | None = None  # read only these, such as "seed0"
 
     @classmethod
     def of(cls, profile: str) -> "Results":
@@ -103,7 +104,12 @@ class Results:
 
     def _folders(self, model: str, run: str) -> list[Path]:
         found = sorted((self.folder / file_name(model)).glob(f"seed*/{run}/run.json"))
-        return [path.parent for path in found if self._is_current(path.parent)]
+        wanted = (path.parent for path in found if self.seeds is None or path.parents[1].name in self.seeds)
+        return list(filter(self._is_current, wanted))
+
+    def minutes(self, model: str, run: str) -> float:
+        """The mean time that its training steps took, without those of the run it started from."""
+        return np.mean([read_json(folder / "run.json").get("seconds", 0) / 60 for folder in self._folders(model, run)])
 
     def scores(self, model: str, run: str, evaluation: str) -> pd.DataFrame:
         """One row for each image and seed; empty if that evaluation has not been run."""

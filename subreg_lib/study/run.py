@@ -17,6 +17,13 @@ def _one_step(job: str) -> None:
         study.evaluate(run, **evaluation)
 
 
+def score_runs(study: Study, names: list[str]) -> None:
+    for name in names:
+        scores = study.score(run := study.train(name))
+        if parallel.is_main_process():
+            print(f"{run.label}: Stability {scores.stability.mean():.3f}, in {run.folder}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m subreg_lib.study.run", description=__doc__)
     parser.add_argument("runs", nargs="*", default=["baseline"], help="names from profiles.toml")
@@ -30,11 +37,7 @@ def main() -> None:
     if args.job:
         _one_step(args.job)
     else:
-        study = open_study(args.profile, args.data, args.model, args.seed, args.settings)
-        for name in args.runs:
-            scores = study.score(run := study.train(name))
-            if parallel.is_main_process():
-                print(f"{run.label}: Stability {scores.stability.mean():.3f}, in {run.folder}", flush=True)
+        score_runs(open_study(args.profile, args.data, args.model, args.seed, args.settings), args.runs)
     parallel.join().destroy_process_group()
 
 

@@ -25,6 +25,7 @@ from subreg_lib.data.images import Dataset
 from subreg_lib.data.pictures import read_image
 from subreg_lib.evaluation import evaluate
 from subreg_lib.metrics.equivariance import TRANSFORMS
+from subreg_lib.models.averaging import MirrorAveraged
 from subreg_lib.models.loading import load_model, model_digest
 from subreg_lib.models.runtime import own_random_state
 from subreg_lib.parallel import is_main_process, launch
@@ -114,9 +115,13 @@ class Study:
             if steps["start"] != "pretrained":
                 start = self.train(steps["start"]).model
                 record = {"start": steps["start"], "start_weights": model_digest(start)}
-            self._launch(name, settings)
-            model, label = train(start, self.data, steps["method"], config), steps["label"]
-            record |= {key: value for key, value in read_run(model).record.items() if key != "model"}
+            label = steps["label"]
+            if steps["method"] == "averaged":
+                model = MirrorAveraged(start)
+            else:
+                self._launch(name, settings)
+                model = train(start, self.data, steps["method"], config)
+                record |= {key: value for key, value in read_run(model).record.items() if key != "model"}
         folder = self.results.run_folder(self.config.model, self.config.seed, name)
         if is_main_process():
             record |= {"weights": model_digest(model), "scored_with": self._search_settings()}
@@ -163,13 +168,24 @@ class Study:
 
     def score(self, run: Trained) -> pd.DataFrame:
         """All that the papers' main tables need of a run. Returns the search's rows."""
-        for method in ("gradcam", "grad_eclip"):
+        for method in () if isinstance(run.model, MirrorAveraged) else ("gradcam", "grad_eclip"):
             self.box_scores(run, method)
         return self.search_scores(run)
 
-    def equivariance(self, run: Trained, method: str) -> pd.DataFrame:
-        limit = self.config.equivariance_limit
+    def equivariance(self, run: Trained, method: str, limit: int | None = None) -> pd.DataFrame:
+        """By default on `equivariance_limit` test images."""
+        limit = limit or self.config.equivariance_limit
         return self.evaluate(run, f"{method}_equivariance", limit, method=method, metrics=["boxes", "equivariance"])
+
+    def with_other_fill(self, run: Trained) -> pd.DataFrame:
+        """The overlap metrics with the hidden-pixel colour that training did not use."""
+        fill = "mean" if self.config.fill == "black" else "black"
+        return self.evaluate(run, "smdl_other_fill", self.config.search_limit, metrics=["overlap"], fill=fill)
+
+    def at_precision(self, run: Trained, precision: str) -> pd.DataFrame:
+        """The overlap metrics on `equivariance_limit` test images."""
+        limit = self.config.equivariance_limit
+        return self.evaluate(run, f"smdl_{precision}", limit, metrics=["overlap"], precision=precision)
 
     def examples(self, run: Trained, method: str = "smdl", transforms: Sequence[str] = ("flip",)) -> Examples:
         """Explanations of the first test images and of their transformed copies, all for the original's class."""
@@ -189,7 +205,7 @@ class Study:
         table = tables.build(name, self.results, only_model=self.config.model)
         if table is None:
             raise FileNotFoundError(f"There are no results for {name} yet. Run: make reproduce PROFILE={self.profile}")
-        controls = [RUNS[control]["label"] for control in ("baseline", "continued", "masked")]
+        controls = [RUNS[control]["label"] for control in ("baseline", "continued", "masked", "averaged")]
         return table.only(*controls, tables.EXPLAINERS["uniform"], *(run.label for run in runs)) if runs else table
 
     def show(self, item: Table | Figure, name: str | None = None) -> Image | Markdown:

@@ -19,11 +19,20 @@ _LATEX |= {character: "\\" + character for character in "&%$#_{}"}
 
 
 def mean_and_interval(scores: pd.DataFrame, metric: str) -> tuple[float, float]:
-    """The mean over images (each averaged over seeds first) and the half-width of its 95% t interval."""
-    values = scores[metric].astype(float).groupby(scores.image).mean().dropna()
-    if len(values) < 5:  # it would be wider than the metric's range
-        return values.mean(), float("nan")
-    return values.mean(), values.sem() * stats.t.ppf(0.975, len(values) - 1)
+    """The mean, and the half-width of a 95% t interval that treats both images and seeds as samples."""
+    grid = scores.assign(value=scores[metric].astype(float), seed=scores.get("seed", 0))
+    grid = grid.pivot_table("value", "image", "seed")
+    by_image, (images, seeds) = grid.mean(axis=1), grid.shape
+    if images < 5:  # it would be wider than the metric's range
+        return by_image.mean(), float("nan")
+    of_images, of_seeds, freedom = by_image.var() / images, 0.0, images - 1.0
+    if seeds > 1:  # two-way random effects: the part of the seeds' spread that the images' noise does not explain
+        rest = grid.sub(by_image, axis=0)
+        noise = (rest - rest.mean()).pow(2).sum().sum() / ((images - 1) * (seeds - 1))
+        of_seeds = max(0.0, rest.mean().var() - noise / images) / seeds
+    if of_seeds:  # Satterthwaite
+        freedom = (of_images + of_seeds) ** 2 / (of_images**2 / (images - 1) + of_seeds**2 / (seeds - 1))
+    return by_image.mean(), (of_images + of_seeds) ** 0.5 * stats.t.ppf(0.975, freedom)
 
 
 def paired_difference(scores: pd.DataFrame, control: pd.DataFrame, metric: str) -> tuple[float, float]:
@@ -65,27 +74,29 @@ class Table:
     def __repr__(self) -> str:
         return f"Table({self.name}, {len(self.frame)} rows)"
 
-    def _cells(self) -> pd.DataFrame:
+    def cells(self) -> pd.DataFrame:
         def cell(row: pd.Series, column: str) -> str:
             value, interval = row[column], row.get(column + CI)
             if isinstance(value, str) or pd.isna(value):
                 return value if isinstance(value, str) else self.blank
-            if row.get("Source", OURS) != OURS or column.startswith(("Images", "No box", "Empty maps")):
+            if row.get("Source", OURS) != OURS or column.startswith(("Images", "Seeds", "No box", "Empty maps")):
                 return f"{value:.10g}"
+            if column == "Minutes":
+                return f"{value:.1f}"
             return f"{value:.3f}" + ("" if pd.isna(interval) else f" ± {interval:.3f}")
 
         columns = [column for column in self.frame if not column.endswith(CI)]
         return pd.DataFrame([{column: cell(row, column) for column in columns} for _, row in self.frame.iterrows()])
 
     def markdown(self) -> str:
-        body = self._cells().map(escape_markdown).to_markdown(index=False, disable_numparse=True)
+        body = self.cells().map(escape_markdown).to_markdown(index=False, disable_numparse=True)
         return f"**{self.title}**\n\n{body}\n\n{escape_markdown(self.note)}\n"
 
     _repr_markdown_ = markdown
 
     def latex(self) -> str:
         """Needs the booktabs and graphicx packages."""
-        cells = self._cells().map(escape_latex)
+        cells = self.cells().map(escape_latex)
         header, *rows = (" & ".join(row) + r" \\" for row in [list(cells.columns), *cells.to_numpy().tolist()])
         lines = [
             r"\begin{table}",

@@ -39,6 +39,11 @@ METRICS = {
     "Zoom-in CH": "zoom_in_ch",
     **{f"{name.title()} r": f"{name}_correlation" for name in ("flip", "rotate", "zoom")},
     **{f"{name.title()} CH": f"{name}_base_ch" for name in ("flip", "rotate", "zoom")},
+    **{
+        f"{name.title()} r ({EXPLAINERS[method]})": f"{name}_correlation:{method}_equivariance"
+        for name in ("flip", "rotate", "zoom")
+        for method in ("gradcam", "grad_eclip")
+    },
 }
 _OVERLAP = ["Accuracy", "Stability", "Flip IoU", "First-quarter IoU", "Unreached", "Area", "Insertion", "Deletion"]
 _COUNTS = ["No box", "Empty maps"]
@@ -63,10 +68,11 @@ def _with_mean(name: str) -> list[Row]:
     return [*_runs(name, "gradcam"), Row(f"{RUNS[name]['label']} (mean)", name, "gradcam_mean")]
 
 
-_MAIN = _runs("baseline continued masked gc cgc subr mirror subr_mirror")
+_MAIN = _runs("baseline continued masked averaged gc cgc subr mirror subr_mirror")
+_CHECKED = "subr mirror subr_mirror"
 _SCORES = _runs("subr_conf subr_cons subr_colla subr_conf_cons subr_conf_colla subr_cons_colla")
 TABLES: dict[str, tuple[str, list[Row], list[str]]] = {
-    "a_table1": ("Accuracy, stability and faithfulness (paper A, Table 1)", _MAIN, _OVERLAP),
+    "a_table1": ("Accuracy, stability and faithfulness (paper A, Table 1)", _MAIN, [*_OVERLAP, "Minutes"]),
     "a_table1_paired": ("The same, as changes from the equal-epoch control", _MAIN[2:], _OVERLAP),
     "a_table2": (
         "Explanations on the object, by search and by Grad-ECLIP (paper A, Table 2)",
@@ -80,11 +86,32 @@ TABLES: dict[str, tuple[str, list[Row], list[str]]] = {
     ),
     "a_table4": (
         "The ranking loss's weight (paper A, Table 4)",
-        _runs("baseline continued weight_001 weight_010 weight_050 weight_100"),
+        _runs("baseline continued weight_001 weight_010 weight_050 weight_100 mirror subr_mirror"),
         [*_OVERLAP, "PG", "EPG"],
     ),
-    "recipes": ("The ranking loss's exact recipe, and the profile's", _runs("subr_exact subr"), _OVERLAP),
+    "recipes": ("The ranking loss's exact recipe, and the profile's", _runs("subr_exact subr"), [*_OVERLAP, "Minutes"]),
     "recipes_paired": ("The profile's recipe, as changes from the exact one", _runs("subr"), _OVERLAP),
+    "other_explainers": (
+        "Under explainers that were not trained on, as changes from the equal-epoch control",
+        _runs(_CHECKED, "gradcam_equivariance"),
+        [f"{name} r ({method})" for method in ("Grad-CAM", "Grad-ECLIP") for name in ("Flip", "Rotate", "Zoom")],
+    ),
+    "other_transforms": (
+        "The search's heat map under a flip, and under transforms that were not trained on, as changes from the "
+        "equal-epoch control",
+        _runs(_CHECKED, "smdl_equivariance"),
+        ["Flip r", "Rotate r", "Zoom r"],
+    ),
+    "other_fill": (
+        "With the hidden-pixel colour that was not trained on, as changes from the equal-epoch control",
+        _runs(_CHECKED, "smdl_other_fill"),
+        _OVERLAP[1:6],
+    ),
+    "precision": (
+        "The search in bfloat16, as changes from float32",
+        _runs(f"continued {_CHECKED}", "smdl_bfloat16"),
+        [*_OVERLAP[1:6], "Flip IoU moved"],
+    ),
     "b_table1": (
         "Accuracy and Grad-CAM content heatmaps (paper B, Table 1)",
         _runs("baseline continued gc cgc linear mlp", "gradcam")
@@ -104,7 +131,10 @@ TABLES: dict[str, tuple[str, list[Row], list[str]]] = {
     ),
 }
 
-CONTROLS = {"a_table1_paired": "continued", "recipes_paired": "subr_exact"}  # tables of differences from this run
+# Tables of differences: what is changed in a row to get the row that it is compared with.
+CONTROLS = {name: {"run": "continued"} for name in TABLES if name.startswith(("a_table1_paired", "other_"))}
+CONTROLS |= {"recipes_paired": {"run": "subr_exact"}, "precision": {"evaluation": "smdl_float32"}}
+ABLATIONS = ("a_table3", "a_table4", "recipes")  # these have rows of the main table too, for comparison
 
 
 def short_name(model: str) -> str:
@@ -112,7 +142,7 @@ def short_name(model: str) -> str:
 
 
 def _cells(
-    results: Results, model: str, row: Row, scores: pd.DataFrame, header: str, control: str | None
+    results: Results, model: str, row: Row, scores: pd.DataFrame, header: str, control: Row | None
 ) -> dict[str, float]:
     if header in METRICS:
         metric, _, other = METRICS[header].partition(":")
@@ -121,10 +151,15 @@ def _cells(
         if metric not in scores:
             return {}
         if control:
-            found = paired_difference(scores, results.scores(model, control, other or row.evaluation), metric)
+            found = paired_difference(scores, results.scores(model, control.run, other or control.evaluation), metric)
         else:
             found = mean_and_interval(scores, metric)
         return dict(zip((header, header + CI), found, strict=True))
+    if header == "Minutes":
+        return {header: results.minutes(model, row.run)}
+    if header == "Flip IoU moved" and control:  # the share of images on which it is not the same
+        both = scores.merge(results.scores(model, *control[1:]), on=["image", "seed"])
+        return {header: (both.flip_iou_x != both.flip_iou_y).mean()}
     if header == "Images (Grad-ECLIP)":
         dense = scores if row.evaluation in _FREE else results.scores(model, row.run, "grad_eclip")
         return {header: dense.image.nunique()} if len(dense) else {}
@@ -136,24 +171,29 @@ def _cells(
     return {header: scores[scores.base_ch.isna() if header == "No box" else scores.empty_map > 0].image.nunique()}
 
 
+def _with_shared_seeds(results: Results, model: str, rows: list[Row]) -> Results:
+    """Only the seeds that every row has, so that an ablation's rows can be compared."""
+    seeds = [frozenset(scores.seed) for row in rows if len(scores := results.scores(model, *row[1:]))]
+    return Results(results.folder, (frozenset.intersection(*seeds) or None) if seeds else None)
+
+
 def build(name: str, results: Results, *, only_model: str | None = None) -> Table | None:
     """A table by name: every model's rows and the paper's, or one model's. None if we have nothing to compare."""
     check_choice("table", name, TABLES)
     title, rows, headers = TABLES[name]
     found, sources, compared = [], [], set()
     for model in [only_model] if only_model else results.models():
-        if (control := CONTROLS.get(name)) and not len(results.scores(model, control, "smdl")):
-            continue
+        chosen = _with_shared_seeds(results, model, rows) if name in ABLATIONS else results
         for row in rows:
-            if len(scores := results.scores(model, row.run, row.evaluation)):
-                cells = {
-                    "Source": OURS,
-                    "Model": short_name(model),
-                    "Method": row.label,
-                    "Images": scores.image.nunique(),
-                }
+            scores, control = chosen.scores(model, *row[1:]), None
+            if name in CONTROLS and len(scores):
+                control = row._replace(**CONTROLS[name])
+                scores = scores[scores.seed.isin(chosen.scores(model, *control[1:]).get("seed", ()))]
+            if len(scores):
+                cells: dict[str, Any] = {"Source": OURS, "Model": short_name(model), "Method": row.label}
+                cells |= {"Images": scores.image.nunique(), "Seeds": scores.seed.nunique()}
                 for header in headers:
-                    cells |= _cells(results, model, row, scores, header, control)
+                    cells |= _cells(chosen, model, row, scores, header, control)
                 found.append(cells)
                 sources.append(scores)
                 compared.add(row)
@@ -162,10 +202,11 @@ def build(name: str, results: Results, *, only_model: str | None = None) -> Tabl
     frame, everything = pd.DataFrame(found), pd.concat(sources)
     searches = " and ".join(sorted(set(everything.search) - {"none"}))
     note = (
-        f"Means with 95% intervals over the stated number of test images; accuracy is on the whole test split. "
-        f"Seeds: {everything.seed.nunique()}. Precision: {', '.join(sorted(set(everything.precision)))}."
+        "Means with 95% intervals over the stated test images and seeds; accuracy is on the whole test split. "
+        f"Precision: {', '.join(sorted(set(everything.precision)))}."
     ) + (f" Search: {searches}." if searches else "")
     note += " Differences are paired by image and seed." * (name in CONTROLS)
+    note += " Minutes are those of the run's own training steps." * ("Minutes" in headers)
     theirs = pd.read_csv(str(files("subreg_lib") / "papers.csv")).query("table == @name")
     if len(theirs) and not only_model:
         source = f"paper {name[0].upper()}"
@@ -176,5 +217,5 @@ def build(name: str, results: Results, *, only_model: str | None = None) -> Tabl
 
 def _has_its_subject(name: str, rows: set[Row]) -> bool:
     """An ablation needs one of its own runs, and any table more than the maps that come for free."""
-    shared = ("baseline", "continued", "subr") if name in ("a_table3", "a_table4", "recipes") else ()
+    shared = [row.run for row in _MAIN] if name in ABLATIONS else []
     return any(row.run not in shared and row.evaluation not in _FREE for row in rows)

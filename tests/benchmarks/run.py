@@ -41,11 +41,13 @@ def plot(folder):
             table = scores.pivot(index="image", columns="order", values=metric)
             for one in times.sort_values("batch").groupby(["operation", "precision"]).tail(1).itertuples():
                 drafted = one.operation.startswith("draft")
-                if drafted or one.precision == "float32":  # exact float32 is the greedy order
-                    change = table[f"draft, {one.precision}" if drafted else "greedy"] - table.greedy
+                # Exact float32 is the greedy order.
+                order = f"draft, {one.precision}" if drafted else "greedy" * (one.precision == "float32")
+                if order in table:
+                    change = table[order] - table.greedy
                     label = f"{one.model}, {one.operation.split()[0]}, {one.precision} (n = {len(change)})"
-                    style = {"color": colour, "fmt": "o" if drafted else "s", "capsize": 3, "label": label}
-                    axes.errorbar(one.speedup, change.mean(), change.sem(), **style)
+                    style = {"color": colour, "fmt": "oD"[one.precision != "float32"] if drafted else "s", "capsize": 3}
+                    axes.errorbar(one.speedup, change.mean(), change.sem(), label=label, **style)
     for (metric, axes), better in zip(panels.items(), ("higher", "lower"), strict=True):
         axes.axhline(0, color="grey", linewidth=0.8)
         axes.set(title=f"{metric.title()} ({better} is better)", xlabel="times faster than the plain transcription")

@@ -48,62 +48,43 @@ def plain_search(model, image, label):
     return order
 
 
-def timings(name, folder, count, singles):
+def timings(name, folder, count, batch, singles):
+    """The transcription does the same passes whatever the image, so it is timed on the first of each batch."""
     model = load(name)
     images, labels = photographs(model, folder, count)
-    sr.explain(model, images[0], grid=2, search="draft")  # a warm-up
-    plain, ours = [], {}
-    for start in range(0, count, BATCH):  # in turns, against drift
-        part = images[start : start + BATCH]
-        plain += [
-            measure(partial(plain_search, model, images[i], int(labels[i]))) for i in range(start, start + len(part))
-        ]
+    for precision in PRECISIONS:  # a warm-up
+        sr.explain(model, images[0], grid=2, search="draft", precision=precision)
+    ours = {}
+    for turn, (part, label) in enumerate(zip(images.split(batch), labels[::batch], strict=True)):  # against drift
+        plain = measure(partial(plain_search, model, part[0], int(label)))
         for precision in PRECISIONS:
-            search = partial(sr.explain, model, precision=precision)
-            jobs = [("draft", part, plain[start:])]
-            jobs += [
-                (kind, part[:1], plain[start : start + 1]) for kind in ("exact", "draft") if start < singles * BATCH
-            ]
-            for kind, batch, theirs in jobs:
-                found = measure(partial(search, batch, search=kind))
-                ours.setdefault((kind, len(batch), precision), []).append((found, theirs))
-    for (kind, batch, precision), runs in ours.items():
-        orders = [e.order.tolist() for found, _ in runs for e in found.result]
-        theirs = [one for _, own in runs for one in own]
-        same = sum(order == one.result for order, one in zip(orders, theirs, strict=True))
-        mean = Measured(sum(found.seconds for found, _ in runs) / len(orders), max(found.peak_gb for found, _ in runs))
-        note = f"{len(orders)} images" + f", {same} orders identical" * (kind == "exact")
-        yield row(
-            f"{kind} search, an image",
-            name,
-            batch,
-            precision,
-            mean,
-            PLAIN,
-            np.mean([one.seconds for one in theirs]),
-            note,
-        )
+            for kind, some in [("draft", part)] + [("exact", part[:1]), ("draft", part[:1])] * (turn < singles):
+                found = measure(partial(sr.explain, model, some, search=kind, precision=precision))
+                ours.setdefault((kind, len(some), precision), []).append((found, plain))
+    for (kind, size, precision), runs in ours.items():
+        searched = size * len(runs)
+        mean = Measured(sum(found.seconds for found, _ in runs) / searched, max(found.peak_gb for found, _ in runs))
+        same = sum(found.result[0].order.tolist() == plain.result for found, plain in runs)
+        note = f"n = {searched}" + f", {same} in the same order" * (kind == "exact")
+        theirs = np.mean([plain.seconds for _, plain in runs])
+        yield row(f"{kind} search, an image", name, size, precision, mean, PLAIN, theirs, note)
 
 
 def search(folder, images):
-    yield from timings(DEIT, folder, images, singles=2)
+    yield from timings(DEIT, folder, images, BATCH, singles=1)
 
 
 def search_vit_b(folder, images):
-    yield from timings(VIT_B, folder, 2, singles=0)
+    yield from timings(VIT_B, folder, 2, 2, singles=0)
 
 
-def _greedy(model, image):
-    """The transcription's path if a timing left it, or else the exact search's."""
-    if (
-        not (file := stored_path(model, image, "float32")).exists()
-        and not (file := stored_path(model, image, PRECISIONS[-1])).exists()
-    ):
-        path = sr.explain(model, image, precision=PRECISIONS[-1]).path
+def _greedy(model, image, precision):
+    """The exact search's path at this precision, unless a timing has left the transcription's."""
+    if not (file := stored_path(model, image, precision)).exists():
+        path = sr.explain(model, image, precision=precision).path
         write_json(file, {name: getattr(path, name).tolist() for name in ("order", "kept", "removed")})
-    return Path(
-        grid(model, image).cpu().numpy(), **{name: np.array(values) for name, values in read_json(file).items()}
-    )
+    stored = read_json(file)
+    return Path(grid(model, image).cpu().numpy(), **{name: np.array(values) for name, values in stored.items()})
 
 
 def _by_gradcam(model, image, label):
@@ -114,11 +95,11 @@ def _by_gradcam(model, image, label):
         return trace(Views(net, image[None], rank[regions][None], "black"), label[None])[0]
 
 
-def qualities(name, folder, count):
+def qualities(name, folder, count, precisions):
     model = load(name)
     for number, (image, label) in enumerate(zip(*photographs(model, folder, count), strict=True)):
-        paths = {"greedy": (greedy := _greedy(model, image))}
-        paths |= {f"draft, {p}": sr.explain(model, image, search="draft", precision=p).path for p in PRECISIONS}
+        paths = {"greedy": (greedy := _greedy(model, image, precisions[0]))}
+        paths |= {f"draft, {p}": sr.explain(model, image, search="draft", precision=p).path for p in precisions}
         paths |= {"Grad-CAM order": _by_gradcam(model, image, label)} if name == DEIT else {}
         for kind, path in paths.items():
             quarter = int((path.area >= QUARTER).argmax())
@@ -132,11 +113,11 @@ def qualities(name, folder, count):
 
 
 def quality(folder, images):
-    yield from qualities(DEIT, folder, images)
+    yield from qualities(DEIT, folder, images, PRECISIONS)
 
 
 def quality_vit_b(folder, images):
-    yield from qualities(VIT_B, folder, images)
+    yield from qualities(VIT_B, folder, min(images, 10), PRECISIONS[-1:])
 
 
 def fine_grid(folder, images):

@@ -1,0 +1,99 @@
+"""The manual's tables, generated from the committed results. `python -m tests.quoted` rewrites them in place."""
+
+import re
+from functools import cache, partial
+
+import pandas as pd
+
+from subreg_lib.study import tables
+from subreg_lib.study.results import Results
+from subreg_lib.study.table import CI, OURS, Table, paired_difference
+from tests.toys import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RESULTS = ROOT / "data" / "results"
+
+
+def study(name, *columns):
+    """Our rows of a cub20 table; by default all its columns."""
+    table = tables.build(name, Results(RESULTS / "cub20"))
+    frame = table.frame[table.frame.Source == OURS].drop(columns=["Source", "Model"])
+    if columns:
+        frame = frame[[c for name in ("Method", *columns) for c in (name, name + CI) if c in frame]]
+    return Table(name, "", frame, "").cells()
+
+
+def benchmark(*sections):
+    return pd.concat([pd.read_csv(RESULTS / "benchmark" / f"{name}.csv") for name in sections], ignore_index=True)
+
+
+def _shown(frame, **formats):
+    """These columns in these formats, under readable headers."""
+    headers = {"peak_gb": "Peak GB", "speedup": "Speed-up", "gpu_hours": "GPU-hours", "pass_time": "A pass's time"}
+    cells = {
+        headers.get(name, name.title()): frame[name].map(form.format, na_action="ignore")
+        for name, form in formats.items()
+        if frame[name].notna().any()
+    }
+    return pd.DataFrame(cells).fillna("")
+
+
+def timings(*sections, against=False):
+    frame = benchmark(*sections).reindex(columns=benchmark("cams").columns)
+    named = dict.fromkeys(["operation", "model", "batch", "precision"], "{}") | {"seconds": "{:.3g}"}
+    rest = {"against": "{}"} if against else {}
+    return _shown(frame, **named, **rest, speedup="{:.1f}x", peak_gb="{:.1f}", note="{}")
+
+
+def headline():
+    frame = benchmark("search", "search_vit_b", "fine_grid", "ranking").sort_values("batch", kind="stable")
+    frame = frame.groupby(["operation", "model", "precision"]).tail(1).sort_index()
+    frame["cell"] = [f"{row.speedup:.1f}x ({row.seconds:.3g} s)" for row in frame.itertuples()]
+    wide = frame.pivot_table("cell", ["operation", "model"], "precision", "first", sort=False).reset_index()
+    return wide.rename(columns={"operation": "Operation", "model": "Model"}).fillna("")
+
+
+def quality():
+    rows = []
+    for model, scores in benchmark("quality", "quality_vit_b").groupby("model"):
+        greedy = scores[scores.order == "greedy"]
+        for order, own in scores.groupby("order", sort=False):
+            row = {"Model": model, "Order": order, "Images": len(own)}
+            for metric in ("insertion", "deletion", "area"):
+                change = " ({:+.3f} ± {:.3f})".format(*paired_difference(own, greedy, metric))
+                row[metric.title()] = f"{own[metric].mean():.3f}" + change * (order != "greedy")
+            row["Of greedy's Insertion"] = f"{own.insertion.mean() / greedy.insertion.mean():.1%}"
+            rows.append(row | {"Agreement": f"{own.agreement.mean():.2f}"})
+    return pd.DataFrame(rows)
+
+
+def projection():
+    return _shown(benchmark("projection"), profile="`{}`", model="{}", part="{}", gpu_hours="{:.1f}", pass_time="{}")
+
+
+TABLES = {name: partial(study, name) for name in tables.TABLES} | {
+    "headline_results": partial(study, "a_table1", "Accuracy", "Stability", "Flip IoU", "Insertion", "Deletion"),
+    "headline_speed": headline,
+    "searches": partial(timings, "search", "search_vit_b", "fine_grid", "ranking"),
+    "peers": partial(timings, "cams", "attention_maps", "losses", against=True),
+    "workflow": partial(timings, "workflow", "scaling", "memory"),
+    "quality": quality,
+    "projection": projection,
+}
+
+
+@cache
+def _markdown(name):
+    frame = TABLES[name]()
+    lines = [frame.columns, ["---"] * frame.shape[1], *frame.astype(str).to_numpy()]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def refreshed(text):
+    """`text` with each `<!-- table: name -->` followed by that table as it now is."""
+    return re.sub(r"(<!-- table: (\w+) -->\n)\n?(?:\|.*\n)*", lambda m: f"{m[1]}\n{_markdown(m[2])}", text)
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        page.write_text(refreshed(page.read_text()))
