@@ -4,6 +4,7 @@ A candidate differs from the current view in the few tokens that its region touc
 the blocks, and their new keys and values change the other tokens' attention, to first order in the score.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -51,8 +52,8 @@ def _colours(touches: Tensor) -> Tensor:
 
 
 def _true_first(mask: Tensor) -> Tensor:
-    """Each row's true indices, padded with false ones to the longest row's count."""
-    return (~mask).argsort(dim=1, stable=True)[:, : max(1, int(mask.sum(1).max()))]
+    """Each row's true indices, padded with false ones to a multiple of 8: a CPU builds kernels for each new shape."""
+    return (~mask).argsort(dim=1, stable=True)[:, : 8 * math.ceil(max(1, int(mask.sum(1).max())) / 8)]
 
 
 def check_draftable(net: Classifier) -> None:

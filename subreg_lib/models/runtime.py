@@ -19,6 +19,10 @@ from subreg_lib.shapes import Images, Logits
 CPU_TOKENS, GPU_TOKENS = 1600, 50_000
 SAVED_A_BLOCK = 20  # about how many vectors of the model's width a block keeps for each token's backward pass
 
+# glibc hands a pass's activations back to the system, and faulting them in again costs a third of the next pass.
+# Once it has seen a block this large freed, it keeps up to twice as much (mallopt(3), M_MMAP_THRESHOLD).
+torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+
 
 def default_device() -> torch.device:
     """Under torchrun, each process has a GPU of its own."""
