@@ -101,6 +101,8 @@ def test_make_audit_prints_its_summary_and_writes_a_page_in_which_names_stay_tex
     assert "No repair" in printed
     page = next(tmp_path.glob("home/out/audit/*.html")).read_text()
     assert "&lt;img src=x" in page
+    assert "less if some of it is stored" not in page
+    assert 'href="../' not in page
     assert "<img src=x" not in page.replace('"', "")
 
 

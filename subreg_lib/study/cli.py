@@ -1,6 +1,7 @@
 """What the Makefile runs: a profile's notebooks through papermill, and publishing what they wrote."""
 
 import argparse
+import re
 import shutil
 import sys
 import time
@@ -57,8 +58,13 @@ def audit(parameters: dict[str, Any]) -> None:
 def _report(target: Path) -> None:
     notebook = nbformat.read(target, as_version=4)
     tables = [out.get("data", {}).get("text/markdown") for cell in notebook.cells for out in cell.get("outputs", ())]
-    page = target.with_suffix(".html")
-    page.write_text(nbconvert.HTMLExporter(exclude_input=True).from_notebook_node(notebook)[0], encoding="utf-8")
+    for cell in notebook.cells:
+        if cell.cell_type == "code":  # without its progress lines
+            cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+        else:  # the manual is not beside the page
+            cell.source = re.sub(r"\[([^]]*)\]\(\.\./([^)]*)\)", r"\1 (`\2`)", cell.source)
+    page, exporter = target.with_suffix(".html"), nbconvert.HTMLExporter(exclude_input=True, exclude_output_prompt=True)
+    page.write_text(exporter.from_notebook_node(notebook)[0], encoding="utf-8")
     print(f"\n{[text for text in tables if text and 'By class' not in text.splitlines()[0]][-1]}\nThe report is {page}")
 
 

@@ -137,11 +137,12 @@ def cases(models: Mapping[str, Examples], titles: Sequence[str], boxes: Sequence
     for rows, (label, examples) in zip(grid.reshape(len(models), 2, -1), models.items(), strict=True):
         for column, (e, mirrored) in enumerate(zip(examples["original"], examples["flip"], strict=True)):
             flip_iou = _flip_iou(e, mirrored)
-            heading = [line[-28:] for line in titles[column].splitlines()] if rows[0, 0] is grid[0, 0] else []
+            title = titles[column] if rows[0, 0] is grid[0, 0] else ""
+            heading = [part for line in title.splitlines() for part in wrap(line[-60:], 20)]
             _picture(
                 rows[0, column],
                 e.cutout(),
-                "\n".join([*heading, *wrap(e.label, 26, max_lines=2)]),
+                "\n".join([*heading, *wrap(e.label, 22, max_lines=2)]),
                 "" if column else label,
             )
             _picture(
