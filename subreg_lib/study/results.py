@@ -46,8 +46,8 @@ def write_csv(frame: pd.DataFrame, path: Path) -> None:
 
 def figure_bytes(figure: Figure, kind: str) -> bytes:
     """A "png", or a "jpg" for a figure with pictures in it. The figure is closed."""
-    jpeg = {"quality": 88, "subsampling": 0} if kind == "jpg" else None
-    figure.savefig(buffer := io.BytesIO(), format=kind, dpi=100, bbox_inches="tight", pil_kwargs=jpeg)
+    options = {"optimize": True} | ({"quality": 85, "subsampling": 0} if kind == "jpg" else {})
+    figure.savefig(buffer := io.BytesIO(), format=kind, dpi=100, bbox_inches="tight", pil_kwargs=options)
     plt.close(figure)
     return buffer.getvalue()
 
