@@ -68,7 +68,7 @@ def quality():
 
 
 def projection():
-    return _shown(benchmark("projection"), profile="`{}`", model="{}", part="{}", gpu_hours="{:.1f}", pass_time="{}")
+    return _shown(benchmark("projection"), profile="`{}`", model="{}", part="{}", gpu_hours="{:.3g}", pass_time="{}")
 
 
 TABLES = {name: partial(study, name) for name in tables.TABLES} | {

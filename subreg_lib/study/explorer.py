@@ -1,5 +1,6 @@
 """A widget for stepping through explanations in JupyterLab. Anywhere else it is a picture."""
 
+import html
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
@@ -38,7 +39,7 @@ class Explorer:
             "transform": widgets.Dropdown(options=list(TRANSFORMS)),
         }
         self.picks = widgets.IntSlider(min=0, description="picks", layout={"width": "60%"})
-        self.status, self.picture = widgets.Label(), widgets.Image(format="jpeg", layout={"max_width": "100%"})
+        self.status, self.picture = widgets.HTML(), widgets.Image(format="jpeg", layout={"max_width": "100%"})
         self._shown = self._compute()
         self._draw()
         for name, choice in self.choices.items():
@@ -47,7 +48,7 @@ class Explorer:
         self.picks.observe(self._draw, "value")
         self.picks.continuous_update = False  # a drag would queue a drawing for every step
         menus = widgets.HBox(list(self.choices.values()), layout={"flex_flow": "row wrap"})
-        self.widget = widgets.VBox([menus, widgets.HBox([self.picks, self.status]), self.picture])
+        self.widget = widgets.VBox([menus, self.picks, self.status, self.picture])
 
     def _explain(self, image: str, model: str, explainer: str, transform: str | None = None) -> Explanation:
         if not isinstance(network := self._models[model], nn.Module):
@@ -70,7 +71,7 @@ class Explorer:
         try:
             self._compute()
         except (ValueError, OSError) as error:  # a widget's callback has no cell to raise in
-            self.status.value, self.picture.layout.visibility = str(error), "hidden"
+            self.status.value, self.picture.layout.visibility = html.escape(str(error), quote=False), "hidden"
         else:
             self.status.value, self.picture.layout.visibility = "", "visible"
             self._draw()
