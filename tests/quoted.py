@@ -72,7 +72,9 @@ def projection():
 
 
 TABLES = {name: partial(study, name) for name in tables.TABLES} | {
-    "headline_results": partial(study, "a_table1", "Accuracy", "Stability", "Flip IoU", "Insertion", "Deletion"),
+    "headline_results": partial(
+        study, "a_table1", "Accuracy", "Stability", "Flip IoU", "Area", "Insertion", "Deletion"
+    ),
     "headline_speed": headline,
     "searches": partial(timings, "search", "search_vit_b", "fine_grid", "ranking"),
     "peers": partial(timings, "cams", "attention_maps", "losses", against=True),
@@ -91,7 +93,7 @@ def _markdown(name):
 
 def refreshed(text):
     """`text` with each `<!-- table: name -->` followed by that table as it now is."""
-    return re.sub(r"(<!-- table: (\w+) -->\n)\n?(?:\|.*\n)*", lambda m: f"{m[1]}\n{_markdown(m[2])}", text)
+    return re.sub(r"(<!-- table: (\w+) -->\n)\n?(?:\|.*\n)*\n?", lambda m: f"{m[1]}\n{_markdown(m[2])}\n", text)
 
 
 if __name__ == "__main__":

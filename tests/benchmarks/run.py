@@ -51,7 +51,7 @@ def plot(folder):
     for (metric, axes), better in zip(panels.items(), ("higher", "lower"), strict=True):
         axes.axhline(0, color="grey", linewidth=0.8)
         axes.set(title=f"{metric.title()} ({better} is better)", xlabel="times faster than the plain transcription")
-        axes.set(ylabel="change from greedy, ± standard error", xlim=(0, None))
+        axes.set(ylabel="change from greedy ± s.e.", xlim=(0, None))
     if axes.containers:
         figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
         figure.savefig(folder / "speed_quality.png", dpi=110)
