@@ -20,11 +20,6 @@ FEW = 3 / 16  # about the share of its regions that a search picks before it sto
 SURE = 0.8  # the starting model anchors an image only if it gives the label this much, which a new head does not
 
 
-def _with_mirrors(net: Classifier, images: Images) -> Tensor:
-    """(2, image, class)"""
-    return net(torch.cat([images, images.flip(-1)])).unflatten(0, (2, -1))
-
-
 def _power(logits: Tensor) -> Tensor:
     """Each image's mean square, over all else, once the shift that a softmax ignores is taken out."""
     return logits.var(-1, correction=0).flatten(0, -2).mean(0)
@@ -88,7 +83,7 @@ class MirrorConsistencyLoss(Regulariser):
             keep[:, i, :count] = draw_views(saliency[i, :count], self.views, generator)
         keep, fill = keep.to(images.device), hidden_pixel(net.model, images, self.fill)
         masked = torch.cat([hide(images, regions, view, fill) for view in keep])
-        logits = _with_mirrors(net, masked).unflatten(1, keep.shape[:2])  # (2, view, image, class)
+        logits = net.with_mirrors(masked).unflatten(1, keep.shape[:2])  # (2, view, image, class)
         shown, rest, whole = logits[:, :-2], logits[:, -2], logits[:, -1]
 
         terms = {
@@ -102,7 +97,7 @@ class MirrorConsistencyLoss(Regulariser):
             terms["deletion"] = (consistency(rest.flatten(0, 1), labels.repeat(2)) * enough.repeat(2)).mean()
         if self.teacher is not None:
             with inference(self.teacher.to(images.device), self.precision) as teacher:
-                target = _with_mirrors(teacher, images).mean(0, keepdim=True)
+                target = teacher.with_mirrors(images).mean(0, keepdim=True)
             drift = _power(whole - target) / (_power(target) + 1e-6)
             terms["anchor"] = self.anchor * (drift * (consistency(target[0], labels) > SURE)).mean()
         return terms

@@ -1,6 +1,5 @@
 """A control that is flip-stable with no training, at twice the cost of every prediction."""
 
-import torch
 from torch import nn
 
 from subreg_lib.models.preprocessing import cfg_of, preprocessing_of
@@ -17,4 +16,4 @@ class MirrorAveraged(nn.Module):
         self.pretrained_cfg = cfg_of(model) | {"input_size": preprocessing_of(model).size}
 
     def forward(self, images: Images) -> Logits:
-        return Classifier(self.model)(torch.cat([images, images.flip(-1)])).unflatten(0, (2, -1)).mean(0)
+        return Classifier(self.model).with_mirrors(images).mean(0)

@@ -89,6 +89,10 @@ class Classifier:
             raise ValueError(f"The model must return (batch, classes) logits for two or more classes, not {found}.")
         return at_least_float32(logits)
 
+    def with_mirrors(self, images: Images) -> Tensor:
+        """(2, image, class): the logits of the images, and of their mirrors."""
+        return self(torch.cat([images, images.flip(-1)])).unflatten(0, (2, -1))
+
     def chunk(self, images: Images) -> int:
         """How many images of this size the model sees at once."""
         height, width = self.model.patch_embed.patch_size if vit.is_vit(self.model) else (16, 16)
