@@ -5,6 +5,7 @@ import time
 import torch
 from torch import nn
 
+from subreg_lib.attribution.paths import SELECTED
 from subreg_lib.attribution.regions import grid_side
 from subreg_lib.config import Config
 from subreg_lib.models.preprocessing import preprocessing_of
@@ -13,7 +14,6 @@ from subreg_lib.shapes import Images
 
 BACKWARD = 3.5  # a pass with its backward pass, in forward passes
 DRAFTED_PICK = 10
-SELECTED = 0.2  # the share of its regions that a search picks before it stops, on a fine-tuned model
 
 
 def _blank(model: nn.Module) -> Images:

@@ -11,6 +11,7 @@ from subreg_lib.attribution.views import Views
 from subreg_lib.shapes import LabelMaps, Labels, Maps
 
 THRESHOLD = 0.7  # paper A's tau_cons
+SELECTED = 3 / 16  # about the share of its regions that a search picks to get there, on a fine-tuned model
 
 
 @dataclass(frozen=True)

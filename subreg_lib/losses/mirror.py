@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from subreg_lib.attribution.dense import dense_maps
+from subreg_lib.attribution.paths import SELECTED
 from subreg_lib.attribution.regions import Fill, Regions, hidden_pixel, label_maps, renumber
 from subreg_lib.attribution.scores import consistency, margin
 from subreg_lib.attribution.views import Views, hide
@@ -16,7 +17,6 @@ from subreg_lib.losses.base import Regulariser, Seeds, generators
 from subreg_lib.models.runtime import Classifier, inference, unwrap
 from subreg_lib.shapes import Images, Keep, LabelMaps, Labels
 
-FEW = 3 / 16  # about the share of its regions that a search picks before it stops
 SURE = 0.8  # the starting model anchors an image only if it gives the label this much, which a new head does not
 
 
@@ -27,7 +27,7 @@ def _power(logits: Tensor) -> Tensor:
 
 def draw_views(saliency: Tensor, shown: int, generator: torch.Generator) -> Keep:
     """(view, region): `shown` views of a few salient regions, one that hides some, and the whole image."""
-    count, few = len(saliency), max(1, round(FEW * len(saliency)))
+    count, few = len(saliency), max(1, round(SELECTED * len(saliency)))
     rank = saliency.argsort(descending=True, stable=True).argsort() + 1
     # A race of exponentials draws regions without replacement, each with a chance that goes as 1 / rank^2.
     place = (rank**2 * torch.empty(shown + 1, count).exponential_(generator=generator)).argsort(1).argsort(1)
@@ -65,10 +65,11 @@ class MirrorConsistencyLoss(Regulariser):
     def _saliency(self, model: nn.Module, images: Images, labels: Labels, regions: LabelMaps) -> Tensor:
         """(image, region): by Grad-ECLIP, for one pass, or where that cannot run, by showing each region alone."""
         with inference(model, self.precision) as net:
-            views = Views(net, images, regions, self.fill)
             if net.stock:
-                maps, _ = dense_maps(net, images, labels, "grad_eclip")
-                return views.table().float().scatter_add(1, regions.flatten(1), maps.flatten(1)) / views.pixels
+                maps = dense_maps(net, images, labels, "grad_eclip")[0].flatten(1)
+                means = maps.new_zeros(len(maps), int(regions.max()) + 1)
+                return means.scatter_reduce(1, regions.flatten(1), maps, "mean", include_self=False)
+            views = Views(net, images, regions, self.fill)
             image, region = views.pixels.nonzero().T
             alone = views.logits(image, F.one_hot(region, views.pixels.shape[1]).bool())
             return views.table().index_put((image, region), margin(alone, labels[image]))
@@ -93,7 +94,7 @@ class MirrorConsistencyLoss(Regulariser):
             "cross_entropy": F.cross_entropy(whole.flatten(0, 1), labels.repeat(2)),
         }
         if self.weight:  # Learning from scraps would otherwise raise Deletion.
-            enough = (~keep[-2]).sum(1) >= (FEW * counts).round()
+            enough = (~keep[-2]).sum(1) >= (SELECTED * counts).round()
             terms["deletion"] = (consistency(rest.flatten(0, 1), labels.repeat(2)) * enough.repeat(2)).mean()
         if self.teacher is not None:
             with inference(self.teacher.to(images.device), self.precision) as teacher:

@@ -10,6 +10,7 @@ from torch import nn
 
 from subreg_lib import cost
 from subreg_lib.attribution.explain import explain
+from subreg_lib.attribution.paths import SELECTED
 from subreg_lib.batches import load_batch
 from subreg_lib.checks import check_choice, check_range
 from subreg_lib.config import Config
@@ -83,7 +84,7 @@ class Audit:
 
     def _score(self, label: str, model: nn.Module) -> Scored:
         test, count = self.data.test, min(self.limit, len(self.data.test))
-        passes = 2 * cost.search_passes(self.search, cost.region_count(model, self.config), cost.SELECTED)
+        passes = 2 * cost.search_passes(self.search, cost.region_count(model, self.config), SELECTED)
         announce(f"Auditing {count} images", model, self.config, count * passes + len(test) * bool(test.classes))
         cache = home() / "cache" / "scores"
         rows = evaluate(model, test, self.limit, cache=cache, **self._search_settings)

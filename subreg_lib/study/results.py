@@ -46,7 +46,7 @@ def write_csv(frame: pd.DataFrame, path: Path) -> None:
 
 def figure_bytes(figure: Figure, kind: str) -> bytes:
     """A "png", or a "jpg" for a figure with pictures in it. The figure is closed."""
-    options = {"optimize": True} | ({"quality": 85, "subsampling": 0} if kind == "jpg" else {})
+    options = {"optimize": True} | ({"quality": 80, "subsampling": 0} if kind == "jpg" else {})
     figure.savefig(buffer := io.BytesIO(), format=kind, dpi=100, bbox_inches="tight", pil_kwargs=options)
     plt.close(figure)
     return buffer.getvalue()

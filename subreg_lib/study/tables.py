@@ -69,11 +69,10 @@ def _with_mean(name: str) -> list[Row]:
 
 
 _MAIN = _runs("baseline continued masked averaged gc cgc subr mirror subr_mirror")
-_CHECKED = "subr mirror subr_mirror"
+_CHECKED = "subr mirror"
 _SCORES = _runs("subr_conf subr_cons subr_colla subr_conf_cons subr_conf_colla subr_cons_colla")
 TABLES: dict[str, tuple[str, list[Row], list[str]]] = {
     "a_table1": ("Accuracy, stability and faithfulness (paper A, Table 1)", _MAIN, [*_OVERLAP, "Minutes"]),
-    "a_table1_paired": ("The same, as changes from the equal-epoch control", _MAIN[2:], _OVERLAP),
     "a_table2": (
         "Explanations on the object, by search and by Grad-ECLIP (paper A, Table 2)",
         _MAIN + _explainers(_FREE),
@@ -82,12 +81,12 @@ TABLES: dict[str, tuple[str, list[Row], list[str]]] = {
     "a_table3": (
         "The scores used in training (paper A, Table 3)",
         [*_runs("continued"), *_SCORES, Row("All three", "subr", "smdl")],
-        [*_OVERLAP, "PG"],
+        [*_OVERLAP, "PG", "Minutes"],
     ),
     "a_table4": (
         "The ranking loss's weight (paper A, Table 4)",
         _runs("baseline continued weight_001 weight_010 weight_050 weight_100 mirror subr_mirror"),
-        [*_OVERLAP, "PG", "EPG"],
+        [*_OVERLAP, "PG", "EPG", "Minutes"],
     ),
     "recipes": ("The ranking loss's exact recipe, and the profile's", _runs("subr_exact subr"), [*_OVERLAP, "Minutes"]),
     "recipes_paired": ("The profile's recipe, as changes from the exact one", _runs("subr"), _OVERLAP),
@@ -109,7 +108,7 @@ TABLES: dict[str, tuple[str, list[Row], list[str]]] = {
     ),
     "precision": (
         "The search in bfloat16, as changes from float32",
-        _runs(f"continued {_CHECKED}", "smdl_bfloat16"),
+        _runs("continued mirror", "smdl_bfloat16"),
         [*_OVERLAP[1:6], "Flip IoU moved"],
     ),
     "b_table1": (
@@ -117,7 +116,7 @@ TABLES: dict[str, tuple[str, list[Row], list[str]]] = {
         _runs("baseline continued gc cgc linear mlp", "gradcam")
         + [row for name in ("vpt_deep", "vpt_shallow", "vpt_shallow_cgc") for row in _with_mean(name)]
         + _explainers(_FREE),
-        ["Accuracy", "Base CH", "Reverse CH", "Zoom-in CH", "BOR", *_COUNTS],
+        ["Accuracy", "Base CH", "Reverse CH", "Zoom-in CH", "BOR", *_COUNTS, "Minutes"],
     ),
     "b_table2": (
         "Content heatmaps of the explainers (paper B, Table 2)",
@@ -131,10 +130,19 @@ TABLES: dict[str, tuple[str, list[Row], list[str]]] = {
     ),
 }
 
+
+def _paired(name: str) -> tuple[str, list[Row], list[str]]:
+    _, rows, headers = TABLES[name]
+    rows = [row for row in rows if row.run not in ("pretrained", "baseline", "continued")]
+    return f"Table {name[-1]} as changes from the equal-epoch control", rows, [h for h in headers if h in METRICS]
+
+
+TABLES |= {f"{name}_paired": _paired(name) for name in TABLES if name.startswith("a_")}
 # Tables of differences: what is changed in a row to get the row that it is compared with.
-CONTROLS = {name: {"run": "continued"} for name in TABLES if name.startswith(("a_table1_paired", "other_"))}
+CONTROLS = {name: {"run": "continued"} for name in TABLES if name.endswith("_paired") or name.startswith("other_")}
 CONTROLS |= {"recipes_paired": {"run": "subr_exact"}, "precision": {"evaluation": "smdl_float32"}}
-ABLATIONS = ("a_table3", "a_table4", "recipes")  # these have rows of the main table too, for comparison
+# These have rows of the main table too, for comparison.
+ABLATIONS = ("a_table3", "a_table3_paired", "a_table4", "a_table4_paired", "recipes")
 
 
 def short_name(model: str) -> str:
@@ -156,7 +164,7 @@ def _cells(
             found = mean_and_interval(scores, metric)
         return dict(zip((header, header + CI), found, strict=True))
     if header == "Minutes":
-        return {header: results.minutes(model, row.run)}
+        return {} if row.evaluation in _FREE else {header: results.minutes(model, row.run)}
     if header == "Flip IoU moved" and control:  # the share of images on which it is not the same
         both = scores.merge(results.scores(model, *control[1:]), on=["image", "seed"])
         return {header: (both.flip_iou_x != both.flip_iou_y).mean()}
