@@ -5,7 +5,7 @@ from functools import cache, partial
 
 import pandas as pd
 
-from subreg_lib.study import tables
+from subreg_lib.study import claims, tables
 from subreg_lib.study.results import Results
 from subreg_lib.study.table import CI, OURS, Table, paired_difference
 from tests.toys import ROOT
@@ -21,6 +21,13 @@ def study(name, *columns):
     if columns:
         frame = frame[[c for name in ("Method", *columns) for c in (name, name + CI) if c in frame]]
     return Table(name, "", frame, "").cells()
+
+
+def verdicts(profile, by):
+    """The claims that this profile's results can test."""
+    table = claims.build(Results(RESULTS / profile))
+    frame = table.frame[(table.frame.By == by) & (table.frame.Verdict != "not run")]
+    return Table("", "", frame.drop(columns=["By"] + ["Model"] * (frame.Model.nunique() == 1)), "").cells()
 
 
 def benchmark(*sections):
@@ -75,6 +82,8 @@ TABLES = {name: partial(study, name) for name in tables.TABLES} | {
     "headline_results": partial(
         study, "a_table1", "Accuracy", "Stability", "Flip IoU", "Area", "Insertion", "Deletion"
     ),
+    **{f"claims_{by.lower()}": partial(verdicts, "cub20", by) for by in ("A", "B", "Ours")},
+    "claims_imagenet": partial(verdicts, "imagenet1k_sample", "B"),
     "headline_speed": headline,
     "searches": partial(timings, "search", "search_vit_b", "fine_grid", "ranking"),
     "peers": partial(timings, "cams", "attention_maps", "losses", against=True),

@@ -120,7 +120,7 @@ def with_outputs(executed: Path, source: Path) -> Any:
 def publish(profile: str, checkout: Path = CHECKOUT) -> None:
     """Copy results and figures, and for the demo the notebooks, over the committed ones. Private files stay behind."""
     folder = output_folder(profile)
-    if not (folder / "results").exists():
+    if not (folder / "results").exists() and not (folder / "figures").exists():
         raise FileNotFoundError(f"There is nothing to publish for {profile}. Run: make reproduce PROFILE={profile}")
     shareable = profile == "demo" and not any(folder.rglob(f"*{PRIVATE}.*"))
     sources = {path: checkout / "notebooks" / path.name for path in folder.glob("notebooks/*.ipynb") if shareable}

@@ -9,4 +9,7 @@ python=${PYTHON:-python}
 "$python" -m tests.benchmarks.run --data "${2:-}" --images 20
 if [ -n "${3:-}" ]; then
   "$python" -m subreg_lib.study.run --profile cub20 --data "$3" baseline continued subr mirror
+  # Paper A's 224 px and 49 regions, in a folder of its own so that both sets of results are kept.
+  SUBREG_HOME=$1/224px "$python" -m subreg_lib.study.run --profile cub20 --data "$3" \
+    --settings '{model_options: {img_size: 224}}' baseline continued subr mirror
 fi
