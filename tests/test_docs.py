@@ -1,4 +1,4 @@
-"""The manual's examples run, its names exist, and its tables are the committed results."""
+"""The manual's examples run, and its names and links exist."""
 
 import importlib
 import re
@@ -19,7 +19,6 @@ import subreg_lib as sr
 from subreg_lib.config import PROFILES
 from subreg_lib.study import cli
 from subreg_lib.study.notebook import as_mapping
-from tests import quoted
 from tests.quoted import PAGES
 from tests.test_own_data import coco
 from tests.toys import ROOT
@@ -115,13 +114,3 @@ def test_the_map_of_the_papers_names_real_functions():
 def test_every_setting_is_documented():
     text = (ROOT / "docs" / "settings.md").read_text()
     assert [name for name in sr.Config.model_fields if f"`{name}`" not in text] == []
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_quoted_figures_are_the_committed_results(page):
-    assert quoted.refreshed(page.read_text()) == page.read_text(), "Run: .venv/bin/python -m tests.quoted"
-
-
-def test_a_changed_figure_is_noticed():
-    text = (ROOT / "README.md").read_text()
-    assert quoted.refreshed(changed := text.replace("| 0.8", "| 0.9", 1)) == text != changed

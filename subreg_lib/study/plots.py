@@ -230,6 +230,7 @@ def intervals(table: Table, columns: Sequence[str] | None = None) -> Figure:
             ours, x=column, y=ours.index, hue="Method", palette=palette, legend=False, s=55, zorder=3, ax=axes
         )
         axes.set(title=f"{column} {'↓' if column in LOWER_IS_BETTER else '↑'}", xlabel="", ylabel="")
+        axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
         axes.set_yticks(ours.index, names, parse_math=False)
     grid[0, 0].set_ylim(len(ours) - 0.5, -0.5)
     return figure

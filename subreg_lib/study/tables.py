@@ -155,7 +155,7 @@ def _cells(
     if header in METRICS:
         metric, _, other = METRICS[header].partition(":")
         if other == "accuracy" or (other and row.evaluation not in _FREE):
-            scores = results.scores(model, row.run, other)
+            scores = Results(results.folder, frozenset(scores.seed)).scores(model, row.run, other)
         if metric not in scores:
             return {}
         if control:

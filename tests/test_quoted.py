@@ -1,0 +1,87 @@
+"""What the manual and the committed tables say is what the committed results say."""
+
+import pytest
+import torch
+
+from subreg_lib.attribution.regions import grid_side
+from subreg_lib.config import PROFILES, Config
+from subreg_lib.storage import read_json
+from subreg_lib.study import Results, claims, tables
+from tests import quoted
+from tests.quoted import PAGES, RESULTS
+from tests.toys import ROOT
+
+PUBLISHED = sorted(path.name for path in (ROOT / "figures").iterdir())
+CUB = Results(RESULTS / "cub20")
+
+
+def says(page, *phrases):
+    text = " ".join((ROOT / page).read_text().split())
+    assert [phrase for phrase in phrases if phrase not in text] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_quoted_figures_are_the_committed_results(page):
+    assert quoted.refreshed(page.read_text()) == page.read_text(), "Run: .venv/bin/python -m tests.quoted"
+
+
+def test_a_changed_figure_is_noticed():
+    text = (ROOT / "README.md").read_text()
+    assert quoted.refreshed(changed := text.replace("| 0.8", "| 0.9", 1)) == text != changed
+
+
+@pytest.mark.parametrize("profile", PUBLISHED)
+def test_the_committed_tables_are_drawn_from_the_committed_results(profile):
+    results = Results(RESULTS / profile)
+    built = [claims.build(results), *filter(None, (tables.build(name, results) for name in tables.TABLES))]
+    committed = {path.stem: path.read_text() for path in (ROOT / "figures" / profile).glob("*.md")}
+    assert committed == {table.name: table.markdown() for table in built}
+    assert results.stale() == []
+
+
+def test_the_committed_study_is_the_profiles():
+    repeats, model = PROFILES["cub20"]["repeats"], CUB.models()[0]
+    for run in repeats["runs"]:
+        scores = CUB.scores(model, run, "smdl")
+        assert scores.groupby("seed").size().to_dict() == {f"seed{seed}": 200 for seed in (0, *repeats["seeds"])}, run
+        assert (set(scores.search), scores.label.nunique()) == ({"exact"}, 20), run
+    for path in CUB.folder.glob("*/*/*/run.json"):
+        if stored := read_json(path).get("config"):
+            now = Config.from_profile("cub20", path.parent.name, seed=stored["seed"], precision=stored["precision"])
+            # A reused run keeps the settings of its day for losses that it does not have.
+            unread = {name for name in stored if name.startswith("mirror") and "mirror" not in path.parent.name}
+            assert Config(**stored).model_dump(exclude=unread) == now.model_dump(exclude=unread), path
+
+
+def test_the_prose_on_cub_quotes_its_results():
+    table = tables.build("a_table1", CUB).ours
+    ours, theirs = table.Stability[["Mirror consistency", "Ranking loss"]] - table.Stability["Baseline"]
+    baseline, subr = (Config.from_profile("cub20", run) for run in ("baseline", "subr"))
+    size = subr.model_options["img_size"]
+    side = grid_side(torch.zeros(1, 3, size, size), subr.grid)
+    says("README.md", f"at {size} px, {table.Seeds.min():.0f} seeds", f"gains {ours / theirs:.1f} times")
+    says(
+        "docs/results.md",
+        f"gains {ours:.3f} Stability, {ours / theirs:.1f} times the ranking loss's {theirs:.3f}",
+        f"Flip IoU of {table['Flip IoU']['Mirror consistency']:.2f}",
+        f"at {size} px with {side}x{side} regions",
+        f"trains for {baseline.epochs} epochs",
+        f"adds {subr.epochs} on",
+        f"weight of {subr.subr_weight} and",
+    )
+
+
+def test_the_prose_on_imagenet_and_speed_quotes_its_results():
+    results = Results(RESULTS / "imagenet1k_sample")
+    maps, moved = (
+        tables.build(name, results).ours.set_index("Model", append=True).Images.astype(int)
+        for name in ("b_table2", "equivariance")
+    )
+    says(
+        "docs/results.md",
+        f"ImageNet, {maps['Score-CAM', 'DeiT-Ti']} validation images",
+        f"on {maps['Score-CAM', 'ResNet-18']} for ResNet-18 and {maps['Score-CAM', 'ViT-B/16']} for ViT-B",
+        f"equivariance is on {moved['Grad-CAM', 'ViT-B/16']}.",
+    )
+    (hardware,) = quoted.benchmark("search", "search_vit_b", "fine_grid", "ranking").hardware.unique()
+    says("README.md", f"on {hardware}", f"{2 * sum(range(50)):,} forward passes for 49 regions")
