@@ -14,6 +14,7 @@ import subreg_lib as sr
 from subreg_lib import training
 from subreg_lib.config import PROFILES, RUNS
 from subreg_lib.models.loading import model_digest
+from subreg_lib.models.prompts import add_prompts
 from subreg_lib.objective import METHODS
 from tests import toys
 
@@ -60,6 +61,12 @@ def test_a_tuning_mode_trains_only_its_parts_and_reloads(baseline, data, config,
     loaded = sr.load_model(sr.read_run(model).folder)
     assert same_outputs(loaded, model)
     assert model_digest(loaded) == model_digest(model)
+
+
+@pytest.mark.parametrize(("deep", "std"), [(False, 0.02), (True, 1.0)])
+def test_prompts_start_at_the_scale_that_trains(deep, std):
+    add_prompts(model := toys.vit(), 200, deep=deep)
+    assert model.blocks.prompts0.tokens.std().item() == pytest.approx(std, rel=0.1)
 
 
 def test_a_prompt_run_from_a_public_checkpoint_stores_only_prompts_and_head(data, config, monkeypatch):

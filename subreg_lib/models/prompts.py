@@ -8,16 +8,17 @@ from torch import nn
 
 from subreg_lib.shapes import Tokens
 
-PROMPT_STD = 0.02  # the scale at which timm starts a ViT's other learnt tokens
+# Shallow prompts start at the scale of a ViT's other learnt tokens. Deep ones that small can stall for most of a run.
+SHALLOW_STD, DEEP_STD = 0.02, 1.0
 
 
 class Prompts(nn.Module):
     """Put learnt tokens between the prefix and the patches, in place of `replaces` earlier prompts."""
 
-    def __init__(self, prefix: int, count: int, dim: int, replaces: int) -> None:
+    def __init__(self, prefix: int, count: int, dim: int, replaces: int, std: float) -> None:
         super().__init__()
         self.prefix, self.replaces = prefix, replaces
-        self.tokens = nn.Parameter(PROMPT_STD * torch.randn(count, dim))
+        self.tokens = nn.Parameter(std * torch.randn(count, dim))
 
     def forward(self, x: Tokens) -> Tokens:
         prompts = self.tokens.to(x.dtype).expand(len(x), -1, -1)
@@ -38,9 +39,10 @@ class DropPrompts(nn.Module):
 def add_prompts(model: Any, count: int, *, deep: bool) -> None:
     """Add prompts in place. The blocks keep their names, so the backbone's state dict still fits."""
     layers: OrderedDict[str, nn.Module] = OrderedDict()
+    std = DEEP_STD if deep else SHALLOW_STD
     for index, (name, block) in enumerate(model.blocks.named_children()):
         if deep or index == 0:
-            prompts = Prompts(model.num_prefix_tokens, count, model.embed_dim, replaces=count if index else 0)
+            prompts = Prompts(model.num_prefix_tokens, count, model.embed_dim, count if index else 0, std)
             layers[f"prompts{name}"] = prompts.to(next(block.parameters()))
         layers[name] = block
     layers["drop_prompts"] = DropPrompts(model.num_prefix_tokens, count)
