@@ -20,7 +20,7 @@ class Batch(NamedTuple):
     labels: Labels
     boxes: Sequence[Tensor]
 
-    def to(self, device: torch.device) -> "Batch":
+    def to(self, device: torch.device) -> Batch:
         return Batch(self.images.to(device), self.labels.to(device), self.boxes)
 
 

@@ -93,11 +93,11 @@ class Config(BaseModel):
             faults = (f"{fault['loc'][0]}={fault['input']!r}: {fault['msg']}." for fault in error.errors())
             raise ValueError("Bad setting " + " ".join(faults)) from None
 
-    def replace(self, **settings: Any) -> "Config":
+    def replace(self, **settings: Any) -> Config:
         return Config(**self.model_dump() | settings)
 
     @classmethod
-    def from_profile(cls, profile: str, run: str | None = None, **settings: Any) -> "Config":
+    def from_profile(cls, profile: str, run: str | None = None, **settings: Any) -> Config:
         """A profile's settings; with `run`, as the notebooks train that run. Keywords override both."""
         merged = plan(profile, run, settings.get("model")) | settings
         return cls(**{key: value for key, value in merged.items() if key in settings or key not in PLAN_KEYS})

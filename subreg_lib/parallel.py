@@ -5,13 +5,10 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import TypeVar
 
 import torch
 from accelerate import PartialState
 from accelerate.utils import gather_object
-
-T = TypeVar("T")
 
 
 def is_main_process() -> bool:
@@ -24,12 +21,12 @@ def join() -> PartialState:
     return PartialState(cpu=not torch.cuda.is_available(), timeout=timedelta(days=1))
 
 
-def my_share(items: Sequence[T]) -> Sequence[T]:
+def my_share[T](items: Sequence[T]) -> Sequence[T]:
     group = join()
     return items[group.process_index :: group.num_processes]
 
 
-def collect(results: list[T]) -> list[T]:
+def collect[T](results: list[T]) -> list[T]:
     """Given this process's results for `my_share(items)`, everyone's, in the items' order."""
     shares = gather_object([results])
     return [shares[i % len(shares)][i // len(shares)] for i in range(sum(map(len, shares)))]

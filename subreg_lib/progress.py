@@ -3,13 +3,11 @@
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
 
 from tqdm import tqdm
 
 from subreg_lib.parallel import is_main_process
 
-T = TypeVar("T")
 LOG_SECONDS = 60
 
 
@@ -21,7 +19,7 @@ def watched() -> bool:
     return sys.stderr.isatty()
 
 
-def progress(items: Iterable[T], label: str, total: int) -> Iterator[T]:
+def progress[T](items: Iterable[T], label: str, total: int) -> Iterator[T]:
     if not is_main_process():
         yield from items
     elif watched():

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +13,7 @@ from subreg_lib.models.runtime import Classifier, check_finite, placement, resol
 from subreg_lib.shapes import Images, Labels, Logits, Maps
 
 # Your own explainer: (model, images, targets) -> maps of any size.
-MapFunction: TypeAlias = Callable[[Any, Images, Labels], Any]
+type MapFunction = Callable[[Any, Images, Labels], Any]
 
 
 def uniform(net: Classifier, images: Images, targets: Labels | None) -> tuple[Maps, Logits]:

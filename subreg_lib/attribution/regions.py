@@ -1,7 +1,6 @@
 """Cutting images into regions, and the value that hides one."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -13,8 +12,8 @@ from subreg_lib.checks import check_choice, check_range
 from subreg_lib.models.preprocessing import knows_preprocessing, preprocessing_of
 from subreg_lib.shapes import Images, LabelMaps
 
-Regions: TypeAlias = str | Tensor | np.ndarray
-Fill: TypeAlias = str | float | Sequence[float] | Tensor
+type Regions = str | Tensor | np.ndarray
+type Fill = str | float | Sequence[float] | Tensor
 MAX_REGIONS = 1024  # a whole order costs n (n + 1) forward passes
 
 

@@ -57,7 +57,7 @@ class Views:
     def logits(self, image: Tensor, keep: Keep) -> Logits:
         forward = self._from_tokens if self.net.stock else self._from_pixels
         parts = -(-len(image) // self.chunk)  # of even size: a small last chunk would run inefficiently
-        return torch.cat(list(map(forward, image.tensor_split(parts), keep.tensor_split(parts))))
+        return torch.cat(list(map(forward, image.tensor_split(parts), keep.tensor_split(parts), strict=True)))
 
     def backpropagate(
         self, image: Tensor, keep: Keep, upstream: Logits, parameters: Sequence[Tensor], totals: Sequence[Tensor]

@@ -5,13 +5,13 @@ import math
 import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 from subreg_lib.storage import read_json
 
-Box: TypeAlias = tuple[float, float, float, float]  # x0, y0, x1, y1 in pixels
-Frame: TypeAlias = tuple[float, float] | None  # the width and height that boxes were drawn on, if it is stated
+type Box = tuple[float, float, float, float]  # x0, y0, x1, y1 in pixels
+type Frame = tuple[float, float] | None  # the width and height that boxes were drawn on, if it is stated
 
 
 class Item(NamedTuple):
@@ -105,7 +105,7 @@ def read_kaggle_boxes(root: Path, split: str) -> dict[str, tuple[str, tuple[Box,
                 objects = [words[start : start + 5] for start in range(0, len(words), 5)]
                 boxes = [(float(a), float(b), float(c), float(d)) for name, a, b, c, d in objects if name == words[0]]
                 found[row["ImageId"].strip()] = words[0], tuple(boxes)
-            except (KeyError, ValueError, IndexError, AttributeError):
+            except KeyError, ValueError, IndexError, AttributeError:
                 raise ValueError(
                     f"Line {rows.line_num} of {path} does not fit Kaggle's columns ImageId,PredictionString."
                 ) from None

@@ -33,6 +33,6 @@ def read(root: Path) -> Dataset:
             x, y, width, height = map(float, boxes[key].split())
             record = Record(f"images/{name}", position[labels[key]], ((x, y, x + width, y + height),))
             splits[in_train[key]].append(record)
-        except (KeyError, ValueError):
+        except KeyError, ValueError:
             raise ValueError(f"The index files in {root} lack a valid class, box or split for image {key}.") from None
     return Dataset.from_records(root, list(classes.values()), splits["1"], splits["0"])

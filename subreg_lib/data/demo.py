@@ -4,7 +4,6 @@ from functools import cache
 from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TypeAlias
 
 import numpy as np
 import skimage.data
@@ -27,7 +26,7 @@ BODIES = ["#f3ead8", "#c9b79c", "#aab4bd", "#8d7b6a", "#e8d5d0", "#70787f"]
 INK = "#2b2623"
 PHOTOGRAPHS = ["grass", "gravel", "brick", "coffee", "rocket"]  # these ship inside scikit-image
 
-Shape: TypeAlias = tuple[NDArray[np.complex128], str]  # an outline in the complex plane (y points down), and its colour
+type Shape = tuple[NDArray[np.complex128], str]  # an outline in the complex plane (y points down), and its colour
 _TURN = np.linspace(0, 2 * np.pi, 40)
 
 

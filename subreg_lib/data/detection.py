@@ -21,7 +21,7 @@ def _annotations(source: Path) -> dict[str, Annotation]:
 
 
 def _agreement(a: list[str], b: list[str]) -> int:
-    return sum(takewhile(bool, map(str.__eq__, a, b)))
+    return sum(takewhile(bool, map(str.__eq__, a, b, strict=False)))
 
 
 def _match(pictures: Iterable[str], source: Path) -> dict[str, Annotation]:

@@ -56,8 +56,8 @@ class ImageSet:
     @overload
     def __getitem__(self, index: int) -> Sample: ...
     @overload
-    def __getitem__(self, index: slice) -> "ImageSet": ...
-    def __getitem__(self, index: int | slice) -> "Sample | ImageSet":
+    def __getitem__(self, index: slice) -> ImageSet: ...
+    def __getitem__(self, index: int | slice) -> Sample | ImageSet:
         if isinstance(index, slice):
             return replace(self, records=self.records[index])
         name, label, boxes, frame = self.records[index]
@@ -74,7 +74,7 @@ class ImageSet:
             groups[record.label].append(record)
         return list(groups.values())
 
-    def spread(self, limit: int | None) -> "ImageSet":
+    def spread(self, limit: int | None) -> ImageSet:
         """At most `limit` images, taken from each class in turn. A larger limit adds to a smaller one."""
         check_range("limit", limit, 1)
         if limit is None:
@@ -82,7 +82,7 @@ class ImageSet:
         turns = chain.from_iterable(zip_longest(*self._by_class()))
         return replace(self, records=[record for record in turns if record is not None][:limit])
 
-    def carve(self) -> tuple["ImageSet", "ImageSet"]:
+    def carve(self) -> tuple[ImageSet, ImageSet]:
         """Split off a tenth of each class (at most 50 images, and never its only one): the rest, then that part."""
         held: set[str] = set()
         for group in self._by_class():
@@ -137,7 +137,7 @@ class Dataset:
         train: list[Record],
         test: list[Record],
         val: list[Record] | None = None,
-    ) -> "Dataset":
+    ) -> Dataset:
         """Without `val`, it is carved from the training images."""
         train_set = ImageSet(root, train, classes)
         train_set, val_set = (train_set, ImageSet(root, val, classes)) if val else train_set.carve()
@@ -153,7 +153,7 @@ class Dataset:
             sizes += f", of which {bare} unlabelled"
         return f"Dataset({len(self.classes)} classes, {sizes}{', synthetic' if self.synthetic else ''})"
 
-    def keep_classes(self, classes: Sequence[str]) -> "Dataset":
+    def keep_classes(self, classes: Sequence[str]) -> Dataset:
         """Only these classes, numbered in the order given. Some may have no images."""
         old_label = {name: label for label, name in enumerate(self.classes)}
         new_label = {old_label[name]: label for label, name in enumerate(classes) if name in old_label}

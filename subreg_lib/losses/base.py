@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, TypeAlias
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from subreg_lib.shapes import Images, Labels
 
-Seeds: TypeAlias = Sequence[int] | None  # one for each sample
+type Seeds = Sequence[int] | None  # one for each sample
 
 
 def generators(seeds: Seeds, count: int) -> list[torch.Generator]:

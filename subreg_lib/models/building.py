@@ -81,7 +81,7 @@ def _read_state(path: Path) -> dict[str, Tensor]:
         raise FileNotFoundError(f"There is no weights file at {path}.")
     try:
         state = timm.models.load_state_dict(str(path), use_ema=False, weights_only=True)
-    except (RuntimeError, SafetensorError, pickle.UnpicklingError, EOFError, AttributeError, KeyError, IndexError):
+    except RuntimeError, SafetensorError, pickle.UnpicklingError, EOFError, AttributeError, KeyError, IndexError:
         raise ValueError(
             f"{path} is damaged, or holds Python objects, which are not safe to load. Save tensors alone: "
             "torch.save(model.state_dict(), path)."

@@ -57,7 +57,7 @@ def export(model: nn.Module, folder: str | os.PathLike[str]) -> Path:
         (_write_timm if timm_model else _write_transformers)(model, draft)
         try:
             same = gives(load_model(draft, device="cpu"), probe(model))
-        except (RuntimeError, ValueError):
+        except RuntimeError, ValueError:
             same = False
         if not same:
             raise ValueError(

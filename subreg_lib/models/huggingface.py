@@ -32,7 +32,7 @@ def processor(name: str) -> Any:
     """The image processor published with a model, if there is one."""
     try:
         return _library().AutoImageProcessor.from_pretrained(name, trust_remote_code=False) if name else None
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return None
 
 

@@ -6,7 +6,7 @@ import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -17,7 +17,7 @@ from subreg_lib.attribution import paths
 from subreg_lib.attribution.explanation import Explanation
 from subreg_lib.storage import CHECKOUT, atomic, home, read_json, write_json
 
-Examples: TypeAlias = dict[str, list[Explanation]]  # for each view ("original", "flip", ...), one for each image
+type Examples = dict[str, list[Explanation]]  # for each view ("original", "flip", ...), one for each image
 PRIVATE = ".private"  # in the name of a file that shows pictures which are not ours to publish
 _FORMULA = r"^([=+\-@\t\r'])"
 
@@ -69,7 +69,7 @@ class Results:
     seeds: frozenset[str] | None = None  # read only these, such as "seed0"
 
     @classmethod
-    def of(cls, profile: str) -> "Results":
+    def of(cls, profile: str) -> Results:
         """Your own results if you have any for this profile, and otherwise the published ones."""
         for folder in (output_folder(profile) / "results", CHECKOUT / "data" / "results" / profile):
             if any(folder.glob("*/*/*/run.json")):

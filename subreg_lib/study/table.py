@@ -65,10 +65,10 @@ class Table:
         """The rows measured here, by method."""
         return self.frame[self.frame.Source == OURS].set_index("Method")
 
-    def only(self, *methods: str) -> "Table":
+    def only(self, *methods: str) -> Table:
         return replace(self, frame=self.frame[self.frame.Method.isin(methods)].dropna(axis=1, how="all"))
 
-    def head(self, rows: int) -> "Table":
+    def head(self, rows: int) -> Table:
         return replace(self, frame=self.frame.head(rows))
 
     def __repr__(self) -> str:

@@ -61,7 +61,7 @@ def attention_maps(folder, images):
     images, labels = photographs(model, folder, batch := 8)
     twins = {
         "rollout": lambda: reference.rollout(model, images),
-        "grad_eclip": lambda: torch.stack(list(map(partial(reference.grad_eclip, model), images, labels))),
+        "grad_eclip": lambda: torch.stack(list(map(partial(reference.grad_eclip, model), images, labels, strict=True))),
     }
     for method, twin in twins.items():
         ours, theirs = medians([partial(sr.explain, model, images, method=method, precision="float32"), twin], 5)
