@@ -1,7 +1,7 @@
 """Measure how a Vision Transformer's explanations change under a flip or zoom, and train that away."""
 
 from subreg_lib.version import __version__
-lazy from subreg_lib.attribution.explain import explain, preprocess
+lazy from subreg_lib.attribution.explain import explain
 lazy from subreg_lib.attribution.explanation import Explanation
 lazy from subreg_lib.batches import load_batch
 lazy from subreg_lib.config import Config
@@ -12,6 +12,7 @@ lazy from subreg_lib.losses.gradcam import ContrastiveGradCAMLoss, GradCAMConsis
 lazy from subreg_lib.losses.mirror import MirrorConsistencyLoss
 lazy from subreg_lib.losses.ranking import SubmodularRankingLoss
 lazy from subreg_lib.models.export import export
+lazy from subreg_lib.models.inputs import preprocess
 lazy from subreg_lib.models.loading import load_model
 lazy from subreg_lib.models.preprocessing import set_preprocessing
 lazy from subreg_lib.runs import Run, read_run

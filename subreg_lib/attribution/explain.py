@@ -1,12 +1,10 @@
 """`sr.explain`: from whatever the user has to Explanations."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
 from subreg_lib.attribution.cam import or_predicted
@@ -18,40 +16,10 @@ from subreg_lib.attribution.scores import ScoreWeights
 from subreg_lib.attribution.search import SEARCHES, greedy_search
 from subreg_lib.attribution.views import Views
 from subreg_lib.checks import check_choice, check_range
-from subreg_lib.data.pictures import as_viewed, read_image
 from subreg_lib.models.heads import class_names
-from subreg_lib.models.preprocessing import preprocessing_of
+from subreg_lib.models.inputs import as_batch
 from subreg_lib.models.runtime import Classifier, inference, own_random_state, resolve_precision
 from subreg_lib.shapes import Images, Labels
-
-
-def preprocess(model: nn.Module, image: Any) -> Tensor:
-    """A path, PIL image or uint8 array as the (channel, height, width) tensor that the model takes."""
-    if isinstance(image, Tensor) and image.is_floating_point() and image.ndim == 3:
-        return image.detach()
-    if isinstance(image, str | os.PathLike):
-        picture = read_image(image)
-    elif isinstance(image, Image.Image):
-        picture = as_viewed(image)
-    elif isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.shape[2:] in ((), (3,), (4,)):
-        picture = as_viewed(Image.fromarray(image))
-    else:
-        found = f"{image.dtype} {tuple(image.shape)}" if hasattr(image, "dtype") else type(image).__name__
-        raise ValueError(
-            "An image is a path, a PIL image, a uint8 (height, width, 3) array or a normalised float "
-            f"(channel, height, width) tensor, not {found}."
-        )
-    return preprocessing_of(model).for_evaluation(picture)[0]
-
-
-def _as_batch(model: Any, images: Sequence[Any]) -> Images:
-    inputs = [preprocess(model, image) for image in images]
-    if len(shapes := {tuple(image.shape) for image in inputs}) > 1:
-        raise ValueError(f"The images of one call must have one shape, not {sorted(shapes)}.")
-    embed = getattr(model, "patch_embed", None)
-    if getattr(embed, "strict_img_size", False) and inputs[0].shape[1:] != (size := preprocessing_of(model).size):
-        raise ValueError(f"The model takes (channel, {size[0]}, {size[1]}) tensors, not {tuple(inputs[0].shape)}.")
-    return torch.stack(inputs)
 
 
 def _as_targets(net: Classifier, images: Images, target: Any) -> Labels:
@@ -95,7 +63,7 @@ def explain(
         return []
 
     with inference(model, precision, chunk) as net, own_random_state(device=net.device):
-        batch = _as_batch(net.model, images if many else [images]).to(net.device)
+        batch = as_batch(net.model, images if many else [images]).to(net.device)
         targets = None if target is None else _as_targets(net, batch, target)
         if method == "smdl":
             targets = net.predict(batch).argmax(1) if targets is None else targets

@@ -60,10 +60,10 @@ class Preprocessing:
         boxes = (boxes - torch.tensor([left, top] * 2)).clamp(min=0).minimum(torch.tensor(self.size[::-1] * 2))
         return image, boxes[(boxes[:, 2:] > boxes[:, :2]).all(1)]
 
-    def for_training(self, picture: Image.Image, min_crop: float) -> Tensor:
-        """A random crop of at least `min_crop` of the area, flipped half of the time."""
+    def for_training(self, picture: Image.Image, min_crop: float, flip: bool = True) -> Tensor:
+        """A random crop of at least `min_crop` of the area; with `flip`, mirrored half of the time."""
         crop = v2.RandomResizedCrop(self.size, (min_crop, 1.0), interpolation=InterpolationMode(self.interpolation))
-        return self.normalize(v2.RandomHorizontalFlip()(crop(picture)))
+        return self.normalize(v2.RandomHorizontalFlip(0.5 * flip)(crop(picture)))
 
 
 def cfg_of(model: Any) -> dict[str, Any]:

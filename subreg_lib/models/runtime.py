@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from subreg_lib.checks import check_choice, check_range
 from subreg_lib.models import vit
-from subreg_lib.shapes import Images, Logits
+from subreg_lib.shapes import Images, Labels, Logits
 
 # Tokens in a forward pass: on a CPU the activations should stay in cache, while a GPU wants to be filled.
 CPU_TOKENS, GPU_TOKENS = 1600, 50_000
@@ -82,12 +82,23 @@ class Classifier:
 
     def __call__(self, images: Images) -> Logits:
         images = images.to(self.device, self.dtype)
-        logits = vit.classify(self.model, vit.embed(self.model, images)) if self.stock else self.model(images)
-        logits = getattr(logits, "logits", logits)
+        return self.as_logits(
+            vit.classify(self.model, vit.embed(self.model, images)) if self.stock else self.model(images)
+        )
+
+    def as_logits(self, output: Any) -> Logits:
+        logits = getattr(output, "logits", output)
         if not isinstance(logits, Tensor) or logits.ndim != 2 or logits.shape[1] < 2:
             found = tuple(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
             raise ValueError(f"The model must return (batch, classes) logits for two or more classes, not {found}.")
         return at_least_float32(logits)
+
+    def probabilities(self, logits: Logits) -> Tensor:
+        return logits.softmax(1)
+
+    def for_targets(self, logits: Logits, targets: Labels) -> Logits:
+        """Logits whose softmax gives each target's probability."""
+        return logits
 
     def with_mirrors(self, images: Images) -> Tensor:
         """(2, image, class): the logits of the images, and of their mirrors."""

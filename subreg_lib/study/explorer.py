@@ -8,9 +8,10 @@ from typing import Any
 import ipywidgets as widgets
 from torch import nn
 
-from subreg_lib.attribution.explain import explain, preprocess
+from subreg_lib.attribution.explain import explain
 from subreg_lib.attribution.explanation import Explanation
 from subreg_lib.metrics.equivariance import TRANSFORMS
+from subreg_lib.models.inputs import preprocess
 from subreg_lib.progress import watched
 from subreg_lib.study import plots
 from subreg_lib.study.results import figure_bytes
