@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from PIL import Image
 from torch import Tensor, nn
+from torchvision.ops import box_area, clip_boxes_to_image
 from torchvision.transforms import InterpolationMode, v2
 
 from subreg_lib.checks import check_choice, check_range
@@ -43,22 +44,30 @@ class Preprocessing:
         mean, std = (images.new_tensor(values)[:, None, None] for values in (self.mean, self.std))
         return (images * std + mean).clamp(0, 1)
 
-    def for_evaluation(self, picture: Image.Image, boxes: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The model's input, and the (x0, y0, x1, y1) boxes that are still on it, clipped to it."""
+    def _geometry(self, picture_size: tuple[int, int]) -> tuple[int, int, int, int]:
+        """The resized picture's width and height, and the left and top of the crop from it."""
         height, width = (int(side / self.crop_pct) for side in self.size)
         if self.crop_mode == "center":  # keep the aspect ratio and cover the target
-            width, height = (
-                max(width, height * picture.width // picture.height),
-                max(height, width * picture.height // picture.width),
-            )
-        top, left = round((height - self.size[0]) / 2), round((width - self.size[1]) / 2)
+            across, down = picture_size
+            width, height = max(width, height * across // down), max(height, width * down // across)
+        return width, height, round((width - self.size[1]) / 2), round((height - self.size[0]) / 2)
+
+    def window(self, picture_size: tuple[int, int]) -> tuple[float, float, float, float]:
+        """(x0, y0, x1, y1): the part of a (width, height) picture, in its own pixels, that the model's input shows."""
+        width, height, left, top = self._geometry(picture_size)
+        x, y = picture_size[0] / width, picture_size[1] / height
+        return left * x, top * y, (left + self.size[1]) * x, (top + self.size[0]) * y
+
+    def for_evaluation(self, picture: Image.Image, boxes: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The model's input, and the (x0, y0, x1, y1) boxes that are still on it, clipped to it."""
+        width, height, left, top = self._geometry(picture.size)
         resized = v2.functional.resize(picture, [height, width], InterpolationMode(self.interpolation))
         image = self.normalize(v2.functional.crop(resized, top, left, *self.size))
 
         boxes = torch.zeros(0, 4) if boxes is None else boxes
         boxes = boxes * torch.tensor([width / picture.width, height / picture.height] * 2)
-        boxes = (boxes - torch.tensor([left, top] * 2)).clamp(min=0).minimum(torch.tensor(self.size[::-1] * 2))
-        return image, boxes[(boxes[:, 2:] > boxes[:, :2]).all(1)]
+        boxes = clip_boxes_to_image(boxes - torch.tensor([left, top] * 2), self.size)
+        return image, boxes[box_area(boxes) > 0]
 
     def for_training(self, picture: Image.Image, min_crop: float, flip: bool = True) -> Tensor:
         """A random crop of at least `min_crop` of the area; with `flip`, mirrored half of the time."""
