@@ -2,17 +2,19 @@
 
 import hashlib
 import os
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from filelock import FileLock
-from torchvision.datasets.utils import download_and_extract_archive, download_url
+lazy from torchvision.datasets.utils import download_and_extract_archive, download_url
 
 from subreg_lib.checks import check_choice, check_range
 from subreg_lib.data import cub, demo, detection, folders, imagenet, listing
 from subreg_lib.data.images import UNLABELLED, Dataset
+from subreg_lib.data.text import read_text
 from subreg_lib.storage import home
 
 NAMES = ("demo", "smoke", "cub20", "cub200", "imagenet100", "imagenet1k")
@@ -31,6 +33,8 @@ def load_dataset(
     `classes` keeps the first n, or those named. `boxes` is a COCO JSON file or a folder of Pascal VOC XML files.
     With `labels=False`, every picture is an unlabelled test image.
     """
+    if not isinstance(classes, int | None):
+        classes = [unicodedata.normalize("NFC", str(label)) for label in classes]
     if not isinstance(name, str) or name not in NAMES:
         if isinstance(name, str) and Path(name).name == name and not (Path(name).suffix or Path(name).exists()):
             check_choice("data set or folder", name, NAMES)
@@ -40,7 +44,7 @@ def load_dataset(
         elif root is not None:
             raise ValueError(f"{name} is a folder already, so root={str(root)!r} has no meaning. Give one of them.")
         else:
-            data = _read(path, labels)
+            data = _read(path, labels, classes if isinstance(classes, list) else ())
     elif name in demo.SIZES:
         if root is not None:
             raise ValueError(f"The {name} set is drawn by subreg and takes no folder. Choose a profile for your data.")
@@ -52,13 +56,13 @@ def load_dataset(
             f"ImageNet cannot be downloaded: give your copy, as in load_dataset({name!r}, folder) or DATA=."
         )
     else:
-        data = _read(Path(root))
+        data = _read(Path(root), published=True)
         if name == "imagenet100":
             data = _subset(data, sorted(set(_imagenet100(Path(root).expanduser())) & set(data.classes)))
-    if classes is not None:
-        data = _subset(data, classes)
     if boxes is not None:
         data = detection.with_boxes(data, _absolute(boxes))
+    if classes is not None:
+        data = _subset(data, classes)
     return data if labels else _without_labels(data)
 
 
@@ -66,14 +70,14 @@ def _absolute(path: str | os.PathLike[str]) -> Path:
     return Path(path).expanduser().resolve()
 
 
-def _read(folder: Path, labels: bool = True) -> Dataset:
+def _read(folder: Path, labels: bool = True, classes: Sequence[str] = (), published: bool = False) -> Dataset:
     folder = _absolute(folder)
     if not folder.is_dir():
         raise FileNotFoundError(f"There is no data folder at {folder}.")
     for layout in (cub, imagenet, detection):
         if root := layout.find(folder):
             return layout.read(root)
-    return folders.read(folder, labels)
+    return folders.read(folder, labels, classes, published)
 
 
 def _without_labels(data: Dataset) -> Dataset:
@@ -118,4 +122,4 @@ def _imagenet100(root: Path) -> list[str]:
         if hashlib.sha256(path.read_bytes()).hexdigest() != imagenet.SUBSET_SHA256:
             path.unlink()
             raise OSError(f"The class list from {imagenet.SUBSET_URL} has the wrong checksum.")
-    return path.read_text(encoding="utf-8-sig").split()
+    return read_text(path).split()

@@ -3,66 +3,67 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import takewhile
 from pathlib import Path
 
 from subreg_lib.data.annotations import Annotation, folded, read_coco, read_xml
-from subreg_lib.data.entries import Entry, assemble
+from subreg_lib.data.entries import Entry, assemble, without_copies
+from subreg_lib.data.files import by_tail, file_names, tails
 from subreg_lib.data.images import UNLABELLED, Dataset, ImageSet, Record
 from subreg_lib.data.pictures import image_names
+from subreg_lib.data.splits import by_list, split_in
 
 
 def _annotations(source: Path) -> dict[str, Annotation]:
     if source.is_dir():
-        return {name: read_xml(source / name) for name in image_names(source, (".xml",))}
+        return {name: read_xml(source / name) for name in file_names(source) if name.lower().endswith(".xml")}
     if not source.exists():
         raise FileNotFoundError(f"There is no COCO JSON file or folder of XML files at {source}.")
     return read_coco(source)
 
 
-def _agreement(a: list[str], b: list[str]) -> int:
-    return sum(takewhile(bool, map(str.__eq__, a, b, strict=False)))
-
-
 def _match(pictures: Iterable[str], source: Path) -> dict[str, Annotation]:
     """Each annotation goes to the picture of its name; among several, to the one whose folders agree the furthest."""
-
-    def steps(name: str) -> list[str]:
-        return folded(name).rpartition(".")[0].split("/")[::-1]
-
-    by_stem = defaultdict(list)
+    index = by_tail(pictures)
+    folders = {folder for tail in index for folder in tail.split("/")[:-1]}
     found: dict[str, Annotation] = {}
-    for picture in pictures:
-        by_stem[steps(picture)[0]].append(picture)
     for name, annotation in _annotations(source).items():
-        depth = {picture: _agreement(steps(picture), steps(name)) for picture in by_stem[steps(name)[0]]}
-        best = [picture for picture in depth if depth[picture] == max(depth.values())]
-        if len(best) > 1 or (best and best[0] in found):
+        tail = next((tail for tail in tails(name) if tail in index), None)
+        if tail is None:
+            continue
+        folder = folded(Path(name).parent.name)
+        if folder in folders and folder not in folded(index[tail][0]).split("/"):
+            continue  # dog/3.xml is not for cat/3.jpg, even if dog/3.jpg is gone
+        if len(best := index[tail]) > 1 or best[0] in found:
             raise ValueError(
                 f"Cannot tell whether {name} in {source} belongs to {' or '.join(best[:2])}: several files have that "
                 "name. Give the annotations the pictures' folders."
             )
-        found |= dict.fromkeys(best, annotation)
+        found[best[0]] = annotation
     if not found:
         raise ValueError(f"No annotation in {source} has the name of one of the pictures.")
     return found
 
 
-def with_boxes(data: Dataset, source: Path) -> Dataset:
+def with_boxes(data: Dataset, source: Path, found: dict[str, Annotation] | None = None) -> Dataset:
     """An image gets the boxes of its class. Annotations of one kind only, such as "bird", stand for every class."""
-    splits = {name: getattr(data, name) for name in ("train", "val", "test")}
-    found = _match((record.name for split in splits.values() for record in split.records), source)
-    kinds = {folded(item.name) for annotation in found.values() for item in annotation.items}
-    by_class = bool(kinds & set(map(folded, data.classes)))
-    if data.classes and not by_class and len(kinds) > 1:
-        raise ValueError(
-            f"The objects in {source} ({', '.join(sorted(kinds)[:3])}, ...) are none of the classes "
-            f"({', '.join(data.classes[:3])}, ...), so it is unclear which boxes show an image's class."
-        )
+    records, classes = [*data.train.records, *data.val.records, *data.test.records], data.classes
+    found = found or _match((record.name for record in records), source)
+    kinds: dict[str, set[str]] = defaultdict(set)  # of the objects in each class's pictures
+    for record in records:
+        if record.name in found and record.label != UNLABELLED:
+            kinds[classes[record.label]].update(folded(item.name) for item in found[record.name].items)
+    every, known = set().union(*kinds.values()), set(map(folded, classes))
+    by_class = bool(every & known)
+    for name, own in kinds.items():
+        if own and len(every) > 1 and known.isdisjoint(own) and (len(own) == 1 or not by_class):
+            raise ValueError(
+                f"The objects that {source} marks in pictures of {name!r} ({', '.join(sorted(own)[:3])}) are none of "
+                "the classes, so it is unclear which boxes show an image's class. Name them after the classes."
+            )
 
     def boxed(record: Record) -> Record:
         annotation = found.get(record.name, Annotation([], None))
-        name = data.classes[record.label] if by_class and record.label != UNLABELLED else None
+        name = classes[record.label] if by_class and record.label != UNLABELLED else None
         return record._replace(boxes=annotation.boxes(name), frame=annotation.frame)
 
     def rebuilt(split: ImageSet) -> ImageSet:
@@ -77,7 +78,7 @@ def _parts(root: Path) -> list[tuple[str, Path, str]]:
         return [("JPEGImages", root / "Annotations", "train")]
     files = {path.stem.removeprefix("instances_"): path for path in sorted(root.glob("annotations/instances_*.json"))}
     return [
-        (folder, path, "train" if name.startswith("train") else "val")
+        (folder, path, split_in(name) or "val")
         for name, path in files.items()
         for folder in (name, f"images/{name}")
         if (root / folder).is_dir()
@@ -92,14 +93,12 @@ def find(folder: Path) -> Path | None:
 
 
 def read(root: Path) -> Dataset:
-    held_out = root / "ImageSets/Main/val.txt"  # VOC's own split
-    val = set(held_out.read_text(encoding="utf-8-sig").split()) if held_out.exists() else set()
-    entries = []
-    for folder, source, split in _parts(root):
+    entries, lists = [], [*root.glob("ImageSets/*.txt"), *root.glob("ImageSets/Main/*.txt")]
+    for folder, source, part in _parts(root):
         names = [f"{folder}/{name}" for name in image_names(root / folder)]
         found = _match(names, source)
-        for name in names:
+        for name, split in (by_list(names, lists) if part == "train" else dict.fromkeys(names, part)).items():
             annotation = found.get(name, Annotation([], None))
-            label, part = annotation.main_class(), "val" if Path(name).stem in val else split
-            entries.append(Entry(name, label, part, annotation.boxes(label), annotation.frame))
-    return assemble(root, entries)
+            label = annotation.main_class()
+            entries.append(Entry(name, label, split, annotation.boxes(label), annotation.frame))
+    return assemble(root, without_copies(root, entries))

@@ -1,5 +1,6 @@
 """ImageNet in Kaggle's layout. Its labelled validation images are the test split."""
 
+from os.path import splitext
 from pathlib import Path
 
 from subreg_lib.data.annotations import Box, read_kaggle_boxes, read_xml
@@ -20,7 +21,7 @@ def find(folder: Path) -> Path | None:
 def _split(root: Path, split: str) -> list[tuple[str, str, tuple[Box, ...] | str]]:
     solution, found = read_kaggle_boxes(root, split), []
     for name in image_names(root / IMAGES / split):
-        stem = name.rpartition(".")[0]
+        stem = splitext(name)[0]
         folder, _, image_id = stem.rpartition("/")
         xml = f"{ANNOTATIONS}/{split}/{stem}.xml"
         synset, boxes = solution.get(image_id, (folder, xml))

@@ -110,13 +110,8 @@ class ImageSet:
             return ""
 
         with ThreadPoolExecutor() as pool:
-            parts = [range(len(self))[start : start + 256] for start in range(0, len(self), 256)]
-            faults = [
-                text
-                for part in progress(parts, "checking images", len(parts))
-                for text in pool.map(fault, part)
-                if text
-            ]
+            results = pool.map(fault, range(len(self)), buffersize=256)
+            faults = [text for text in progress(results, "checking images", len(self)) if text]
         if faults:
             raise ValueError("\n".join(faults[:20]) + f"\n... and {len(faults) - 20} more." * (len(faults) > 20))
         write_json(checked, len(self))

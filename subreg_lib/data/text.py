@@ -17,10 +17,10 @@ def read_text(path: str | os.PathLike[str]) -> str:
     """Unicode or Western Windows text, with plain line ends and composed accents."""
     data = Path(path).expanduser().read_bytes()
     # A fixed order, since statistical detectors misread a file of a few words. XML may declare its own encoding.
-    encodings = ["utf-8", EncodingDetector.find_declared_encoding(data) or "utf-8", "windows-1252"]
+    encodings = [EncodingDetector.find_declared_encoding(data) or "utf-8", "utf-8", "windows-1252"]
     decoded = UnicodeDammit(data, user_encodings=encodings)
     text, used = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
     known = used in encodings or (used.startswith("utf") and decoded.detector.sniffed_encoding)
-    if not known or "\0" in text or (used == "windows-1252" and GARBLED.search(text)):
+    if not known or "\0" in text or (used in ("windows-1252", "iso-8859-1") and GARBLED.search(text)):
         raise ValueError(f"{path} is not UTF-8 text, and its encoding is unclear. Save it again as UTF-8.")
     return unicodedata.normalize("NFC", text).replace("\r\n", "\n").replace("\r", "\n")
