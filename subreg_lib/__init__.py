@@ -12,9 +12,9 @@ lazy from subreg_lib.losses.gradcam import ContrastiveGradCAMLoss, GradCAMConsis
 lazy from subreg_lib.losses.mirror import MirrorConsistencyLoss
 lazy from subreg_lib.losses.ranking import SubmodularRankingLoss
 lazy from subreg_lib.models.export import export
-lazy from subreg_lib.models.inputs import preprocess
+lazy from subreg_lib.models.inputs import preprocess, set_preprocessing
 lazy from subreg_lib.models.loading import load_model
-lazy from subreg_lib.models.preprocessing import set_preprocessing
+lazy from subreg_lib.models.outputs import set_multi_label
 lazy from subreg_lib.runs import Run, read_run
 lazy from subreg_lib.training import train
 
@@ -37,6 +37,7 @@ __all__ = [
     "load_model",
     "preprocess",
     "read_run",
+    "set_multi_label",
     "set_preprocessing",
     "train",
 ]

@@ -146,6 +146,8 @@ def test_the_peak_is_on_the_one_patch_that_matters_and_follows_a_flip(make, meth
     image = torch.zeros(3, 32, 64)
     image[:, 8:16, 48:56] = 1
     options = {"regions": torch.arange(32).view(4, 8).repeat_interleave(8, 0).repeat_interleave(8, 1), "fill": 0.0}
+    if make is OnePatch and method != "smdl":
+        options["layer"] = "features"
     maps = heat(make(), torch.stack([image, image.flip(-1)]), method, target=0, **options)
     if method == "smdl" and not maps.any():  # nothing changes after the first pick, so only the order tells
         found = sr.explain(make(), [image, image.flip(-1)], target=0, **options)

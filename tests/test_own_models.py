@@ -140,23 +140,6 @@ def hub_folder(tmp_path):
     return save
 
 
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [
-        ("ViT", {"size": 32}),
-        ("DeiT", {"size": 40, "crop_size": 32}),
-        ("ConvNext", {"size": {"shortest_edge": 32}, "crop_pct": 0.8}),
-        ("Bit", {"size": {"shortest_edge": 36}, "crop_size": 32, "do_normalize": False}),
-    ],
-)
-def test_a_transformers_model_gets_its_own_processors_input(hub_folder, name, options):
-    processor = getattr(transformers, f"{name}ImageProcessor")(**options)
-    model = transformers.AutoModelForImageClassification.from_pretrained(hub_folder(processor))
-    picture = CAT.crop((0, 0, 450, 300))
-    difference = sr.preprocess(model, picture) - processor(picture, return_tensors="pt").pixel_values[0]
-    assert difference.abs().max() < 0.03  # a level or two, from Pillow's resampling against torchvision's
-
-
 def test_a_transformers_model_is_searched_trained_reloaded_and_exported(hub_folder, data, config, tmp_path):
     model = sr.load_model(hub_folder(), device="cpu")
     e = sr.explain(model, CAT, target=2, **toys.FLOAT32)

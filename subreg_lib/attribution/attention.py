@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from einops import rearrange, reduce
 from torch import Tensor
 
-from subreg_lib.attribution.cam import min_max, target_sum
+from subreg_lib.attribution.cam import min_max, target_logits
 from subreg_lib.checks import check_choice, check_range
 from subreg_lib.models import vit
+from subreg_lib.models.families import no_checkpointing
 from subreg_lib.models.prompts import prompt_layout
 from subreg_lib.models.runtime import Classifier, at_least_float32
 from subreg_lib.shapes import Images, Labels, Logits, Maps
@@ -28,7 +29,7 @@ def _attentions(net: Classifier, purpose: str) -> list[Any]:
     vit.require_vit(net.model, purpose)
     attentions = [getattr(block, "attn", None) for block in vit.blocks(net.model)]
     if not all(isinstance(attention, vit.Attention) for attention in attentions):
-        raise ValueError(f"{purpose} needs timm's standard attention in every block.")
+        raise ValueError(f"{purpose} needs timm's standard attention in every block. Use method='gradcam'.")
     return attentions
 
 
@@ -70,7 +71,7 @@ def grad_eclip(net: Classifier, images: Images, targets: Labels | None) -> tuple
     attention = _attentions(net, "Grad-ECLIP")[-1]
     layout = vit.layout(net.model, images)
     outputs: list[Tensor] = []
-    with ExitStack() as hooks:
+    with no_checkpointing(net.model), ExitStack() as hooks:
 
         def start_graph(module: object, inputs: tuple[Tensor]) -> Tensor:
             hooks.enter_context(torch.enable_grad())
@@ -79,7 +80,7 @@ def grad_eclip(net: Classifier, images: Images, targets: Labels | None) -> tuple
 
         hooks.enter_context(attention.norm.register_forward_pre_hook(start_graph))
         heard = _listen(hooks, [attention.qkv, attention.q_norm, attention.k_norm])
-        total = target_sum(logits := net(images), targets)
+        total = target_logits(net, logits := net(images), targets).sum()
         w = at_least_float32(torch.autograd.grad(total, outputs[0])[0][:, layout.readout]).sum(1, keepdim=True)
 
     q, k = (rearrange(x, "b h t d -> b t (h d)") for x in heard[1:])

@@ -1,18 +1,22 @@
 """Class activation maps. The explainers and the training losses all start from `activations`."""
 
+import copy
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from subreg_lib.models import vit
+from subreg_lib.models.families import Backbone, no_checkpointing
 from subreg_lib.models.runtime import Classifier, at_least_float32
+from subreg_lib.models.taps import Layer, cam_layers, check_aligned, listen
 from subreg_lib.shapes import Images, Labels, Logits, Maps
+
+type Reshape = Callable[[Tensor], Tensor] | None  # from a layer's output to (batch, channel, rows, columns)
 
 
 class Activations(NamedTuple):
@@ -25,76 +29,71 @@ def or_predicted(targets: Labels | None, logits: Logits) -> Labels:
     return logits.argmax(1) if targets is None else targets
 
 
-def target_sum(logits: Logits, targets: Labels | None) -> Tensor:
-    """The sum of the targets' logits, whose gradient is each image's own."""
-    return logits.gather(1, or_predicted(targets, logits)[:, None]).sum()
+def target_logits(net: Classifier, logits: Logits, targets: Labels | None) -> Tensor:
+    """Each image's logit for its target. A model with one logit z has z for class 1 and -z for class 0."""
+    return logits.gather(1, or_predicted(targets, logits)[:, None])[:, 0] * (2 if net.one_logit else 1)
 
 
-def _last_feature_map(net: Classifier, images: Images) -> nn.Module:
-    """The last module to return a map, in a model that does not say where its features end."""
-    found = []
-
-    def note(module: nn.Module, _: object, output: object) -> None:
-        if isinstance(output, Tensor) and output.ndim == 4 and output[0, 0].numel() > 1:
-            found.append(module)
-
-    with ExitStack() as hooks, torch.no_grad():
-        for module in net.model.modules():
-            hooks.enter_context(module.register_forward_hook(note))
-        net(images[:2])
-    if not found:
-        raise ValueError(f"This {type(net.model).__name__} has no feature map for a CAM. The search accepts any model.")
-    return found[-1]
-
-
-def _tapped(net: Classifier, images: Images, tap: Callable[[Tensor], Tensor]) -> Logits:
-    """The logits, with the CAM layer's output passed through `tap`."""
-    model = net.model
-    if vit.is_vit(model):  # after this norm, no patch token reaches a class-token head
-        layer = vit.blocks(model)[-1].norm1
-    elif hasattr(model, "forward_features") and hasattr(model, "forward_head"):
-        return at_least_float32(model.forward_head(tap(model.forward_features(images.to(net.device, net.dtype)))))
-    else:
-        layer = _last_feature_map(net, images)
-    with layer.register_forward_hook(lambda module, inputs, output: tap(output)):
-        return net(images)
-
-
-def _as_grid(model: Any, images: Images, x: Tensor, prompt_mean: bool = False) -> Tensor:
-    if prompt_mean or vit.is_vit(model):
-        vit.require_vit(model, "prompt_mean")
-        layout = vit.layout(model, images)
-        if prompt_mean:  # paper B, 3.1.3
-            if not x[:, layout.prompts].numel():
-                raise ValueError("prompt_mean needs a prompt-tuned model, and this one has no prompts.")
-            x = x + x[:, layout.prompts].mean(1, keepdim=True)
-        x = rearrange(x[:, layout.patches], "b (h w) d -> b d h w", h=layout.grid[0])
-    elif x.ndim != 4:
-        raise ValueError(f"The token layout of a {type(model).__name__} is not known. The search accepts any model.")
-    elif getattr(model, "output_fmt", None) == "NHWC":
-        x = rearrange(x, "b h w d -> b d h w")
-    return at_least_float32(x)
+def _with_prompt_mean(model: Any, images: Images, x: Tensor) -> Tensor:
+    """Paper B, 3.1.3: each token plus the mean of the prompts."""
+    vit.require_vit(model, "prompt_mean")
+    prompts = x[:, vit.layout(model, images).prompts]
+    if not prompts.numel():
+        raise ValueError("prompt_mean needs a prompt-tuned model, and this one has no prompts.")
+    return x + prompts.mean(1, keepdim=True)
 
 
 def activations(
-    net: Classifier, images: Images, targets: Labels | None, *, differentiable: bool = False, prompt_mean: bool = False
+    net: Classifier,
+    images: Images,
+    targets: Labels | None,
+    prompt_mean: bool = False,
+    layer: Layer = None,
+    reshape: Reshape = None,
+    *,
+    differentiable: bool = False,
 ) -> Activations:
-    """A and d logit / dA. Unless `differentiable`, nothing before the CAM layer keeps a graph."""
-    seen: list[Tensor] = []
-    with torch.set_grad_enabled(differentiable), ExitStack() as from_here_on:
+    """A and d logit / dA. Unless `differentiable`, nothing before a bare model's CAM layer keeps a graph."""
+    candidates, seen = cam_layers(net, layer), []
+    wrapped = candidates[0].module is not net.model
+    if net.stock and (layer is not None or getattr(vit.blocks(net.model)[-1].attn, "gate", None) is not None):
+        net = copy.copy(net)
+        net.stock = False  # the shortcut calls only some modules, and a gated block's first norm twice
+    # A wrapper may run its backbone under no_grad, and then goes back to the mode that it started in.
+    with torch.set_grad_enabled(differentiable or wrapped), no_checkpointing(net.model), ExitStack() as hooks:
 
-        def tap(x: Tensor) -> Tensor:
-            from_here_on.enter_context(torch.enable_grad())
+        def tap(backbone: Backbone, given: Images, output: Any) -> Any:
+            x = output[0] if isinstance(output, tuple) else output
+            if not isinstance(x, Tensor):
+                raise ValueError(f"A CAM layer must return a tensor, not a {type(x).__name__}. Give another layer=.")
+            hooks.enter_context(torch.enable_grad())
             if differentiable:  # fused attention has no second derivative; the earlier blocks can keep it
-                from_here_on.enter_context(sdpa_kernel(SDPBackend.MATH))
-            seen.append(x if x.requires_grad else x.detach().requires_grad_())
-            return seen[-1].clone()  # the next layer may work in place
+                hooks.enter_context(sdpa_kernel(SDPBackend.MATH))
+            x = x if x.requires_grad else x.detach().requires_grad_()
+            seen.append((backbone, given, x))
+            # A clone, as the next layer may work in place.
+            return (x.clone(), *output[1:]) if isinstance(output, tuple) else x.clone()
 
-        logits = _tapped(net, images, tap)
-        (gradients,) = torch.autograd.grad(target_sum(logits, targets), seen[-1], create_graph=differentiable)
-    values, logits = (seen[-1], logits) if differentiable else (seen[-1].detach(), logits.detach())
-    grids = _as_grid(net.model, images, values, prompt_mean), _as_grid(net.model, images, gradients)
-    return Activations(*grids, logits)
+        for candidate in candidates:
+            listen(hooks, candidate, images, tap)
+        logits = net(images)
+        if len(seen) != 1 or len(seen[0][1]) != len(images):
+            raise ValueError("A CAM needs a layer that sees each image once, and this one does not. Give layer=.")
+        (backbone, given, x), total = seen[0], target_logits(net, logits, targets).sum()
+        reached = total.requires_grad and torch.autograd.grad(total, x, create_graph=differentiable, allow_unused=True)
+    if wrapped and layer is None and given is not images:
+        check_aligned(images, given)
+    x, logits = (x, logits) if differentiable else (x.detach(), logits.detach())
+    as_map = reshape or (lambda output: backbone.as_map(output, given.shape[-2:]))
+    values = at_least_float32(as_map(_with_prompt_mean(net.model, images, x) if prompt_mean else x))
+    if values.ndim != 4 or len(values) != len(images):
+        raise ValueError(f"A CAM needs one map for each image, not {tuple(values.shape)}. Give layer= or reshape=.")
+    gradient = reached[0] if reached else None
+    if gradient is None or (not net.stock and gradient.any() and not as_map(gradient).any()):
+        raise ValueError(
+            "No gradient reaches the CAM layer's patches: the head does not read them. Give another layer=."
+        )
+    return Activations(values, at_least_float32(as_map(gradient)), logits)
 
 
 def gradient_cam(found: Activations, *, pooled: bool = True) -> Maps:
@@ -103,31 +102,50 @@ def gradient_cam(found: Activations, *, pooled: bool = True) -> Maps:
     return (weights * found.values).sum(1).relu()
 
 
-def gradcam(net: Classifier, images: Images, targets: Labels | None, prompt_mean: bool = False) -> tuple[Maps, Logits]:
+def gradcam(
+    net: Classifier,
+    images: Images,
+    targets: Labels | None,
+    prompt_mean: bool = False,
+    layer: Layer = None,
+    reshape: Reshape = None,
+) -> tuple[Maps, Logits]:
     """Grad-CAM (Selvaraju et al., 2017)."""
-    found = activations(net, images, targets, prompt_mean=prompt_mean)
+    found = activations(net, images, targets, prompt_mean, layer, reshape)
     return gradient_cam(found), found.logits
 
 
 def gradcam_plus_plus(
-    net: Classifier, images: Images, targets: Labels | None, prompt_mean: bool = False
+    net: Classifier,
+    images: Images,
+    targets: Labels | None,
+    prompt_mean: bool = False,
+    layer: Layer = None,
+    reshape: Reshape = None,
 ) -> tuple[Maps, Logits]:
     """Grad-CAM++ (Chattopadhay et al., 2018): w_c = sum_ij relu(g) g^2 / (2 g^2 + g^3 sum_ij A)."""
-    values, g, logits = activations(net, images, targets, prompt_mean=prompt_mean)
+    values, g, logits = activations(net, images, targets, prompt_mean, layer, reshape)
     # The 1e-6 is pytorch-grad-cam's. A ViT's gradients are small enough for it to shape the map.
     denominator = 2 * g**2 + values.sum((2, 3), keepdim=True) * g**3 + 1e-6
     weights = (g.relu() * g**2 / denominator).nan_to_num(0, 0, 0).sum((2, 3), keepdim=True)
     return (weights * values).sum(1).relu(), logits
 
 
-def scorecam(net: Classifier, images: Images, targets: Labels | None, prompt_mean: bool = False) -> tuple[Maps, Logits]:
+def scorecam(
+    net: Classifier,
+    images: Images,
+    targets: Labels | None,
+    prompt_mean: bool = False,
+    layer: Layer = None,
+    reshape: Reshape = None,
+) -> tuple[Maps, Logits]:
     """Score-CAM (Wang et al., 2020): w is the softmax over channels of the logit of the image masked by each one."""
-    values, _, logits = activations(net, images, targets, prompt_mean=prompt_mean)
+    values, _, logits = activations(net, images, targets, prompt_mean, layer, reshape)
     scores = []
     for image, channels, target in zip(images.to(net.device), values, or_predicted(targets, logits), strict=True):
         for part in channels.split(net.chunk(images)):
             masks = F.interpolate(part[None], image.shape[-2:], mode="bilinear", align_corners=True)[0]
-            scores.append(net(image * min_max(masks)[:, None])[:, target])
+            scores.append(target_logits(net, net(image * min_max(masks)[:, None]), target.expand(len(part))))
     weights = torch.cat(scores).view(len(images), -1, 1, 1).softmax(1)
     return (weights * values).sum(1).relu(), logits
 

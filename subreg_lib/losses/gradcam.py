@@ -1,6 +1,7 @@
 """The two Grad-CAM regularisers that both papers compare with."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,20 +9,38 @@ from einops import rearrange
 from torch import Tensor, nn
 from torchvision.transforms import RandomResizedCrop
 
-from subreg_lib.attribution.cam import Activations, activations, gradient_cam
+from subreg_lib.attribution.cam import Reshape, activations, gradient_cam
 from subreg_lib.checks import check_range
 from subreg_lib.losses.base import Regulariser, Seeds
-from subreg_lib.models import vit
+from subreg_lib.models.families import any_size
 from subreg_lib.models.runtime import Classifier
+from subreg_lib.models.taps import Layer
 from subreg_lib.shapes import Images, Labels, Maps
 
 GC_CELLS = 196  # GC's weight of 25 was set for a mean over this many cells
 EPSILON = 1e-8  # an all-zero map stays zero
 
 
-def _training_cam(model: nn.Module, images: Images, targets: Labels | None, pooled: bool) -> tuple[Maps, Activations]:
-    found = activations(Classifier(model), images, targets, differentiable=torch.is_grad_enabled())
-    return gradient_cam(found, pooled=pooled), found
+@dataclass(eq=False, kw_only=True)
+class _CAMLoss(Regulariser):
+    pooled: bool = False  # average the gradient over positions, as Grad-CAM does and the losses' own code does not
+    layer: Layer = None
+    reshape: Reshape = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # The layer is the model's, and must not become a submodule of the loss.
+        (object if name in ("layer", "reshape") else nn.Module).__setattr__(self, name, value)
+
+    def _cam(
+        self, model: nn.Module, images: Images, targets: Labels | None, labels: Labels
+    ) -> tuple[Maps, Labels, Tensor]:
+        """The maps, the predicted classes, and the labels' cross-entropy."""
+        net, training = Classifier(model), torch.is_grad_enabled()
+        with torch.inference_mode(False):  # a map takes a gradient, even where the loss does not
+            images, targets = (x.clone() if x is not None and x.is_inference() else x for x in (images, targets))
+            found = activations(net, images, targets, False, self.layer, self.reshape, differentiable=training)
+        cross_entropy = F.cross_entropy(net.for_targets(found.logits, labels), labels)
+        return gradient_cam(found, pooled=self.pooled), found.logits.argmax(1), cross_entropy
 
 
 def _tile(tiles: Tensor) -> Tensor:
@@ -41,26 +60,29 @@ def composites(images: Images, labels: Labels) -> tuple[Images, Tensor]:
 
 
 @dataclass(eq=False, kw_only=True)
-class GradCAMConsistencyLoss(Regulariser):
+class GradCAMConsistencyLoss(_CAMLoss):
     """GC (Pillai and Pirsiavash, 2021): in a 2x2 composite, the true class's map should be the single image's."""
 
     name = "gc"
     shrink: bool = False  # scale the composite down to the input size: four times fewer tokens
-    pooled: bool = False  # average the gradient over positions, as Grad-CAM does and GC's own code does not
 
     def terms(self, model: nn.Module, images: Images, labels: Labels, seeds: Seeds = None) -> dict[str, Tensor]:
-        single, found = _training_cam(model, images, labels, self.pooled)
+        single, _, cross_entropy = self._cam(model, images, labels, labels)
         composite, quadrant = composites(images, labels)
         expected = _tile(single[:, None] * quadrant[..., None, None])
         if self.shrink:
             composite = F.avg_pool2d(composite, 2)
-        with vit.any_size(Classifier(model).model):
-            actual, _ = _training_cam(model, composite, labels, self.pooled)
+        try:
+            with any_size(model):
+                actual, _, _ = self._cam(model, composite, labels, labels)
+        except (AssertionError, RuntimeError, ValueError) as error:
+            error.add_note("GC shows the model images of twice the size. If it cannot take them, pass shrink=True.")
+            raise
         actual = F.interpolate(actual[:, None], expected.shape[-2:], mode="bilinear")[:, 0]
         actual, expected = (F.normalize(maps.flatten(1), p=1, eps=EPSILON) for maps in (actual, expected))
         return {
             self.name: (actual - expected).abs().sum(1).mean() / GC_CELLS,
-            "cross_entropy": F.cross_entropy(found.logits, labels),
+            "cross_entropy": cross_entropy,
         }
 
 
@@ -84,13 +106,13 @@ def warp(x: Tensor, matrices: Tensor) -> Tensor:
 
 
 @dataclass(eq=False, kw_only=True)
-class ContrastiveGradCAMLoss(Regulariser):
+class ContrastiveGradCAMLoss(_CAMLoss):
     """CGC (Pillai et al., 2022): a crop's map should be the crop of the map, and unlike the other images' maps."""
 
     name = "cgc"
+    transforms = ("flip",)
     temperature: float = 0.5
     min_crop: float = 0.08
-    pooled: bool = False  # as in GradCAMConsistencyLoss
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -99,12 +121,12 @@ class ContrastiveGradCAMLoss(Regulariser):
 
     def terms(self, model: nn.Module, images: Images, labels: Labels, seeds: Seeds = None) -> dict[str, Tensor]:
         crops = random_crops(images, self.min_crop)
-        maps, found = _training_cam(model, images, None, self.pooled)
-        cropped_maps, cropped = _training_cam(model, warp(images, crops), found.logits.argmax(1), self.pooled)
+        maps, predicted, cross_entropy = self._cam(model, images, None, labels)
+        cropped_maps, _, crop_cross_entropy = self._cam(model, warp(images, crops), predicted, labels)
         q, k = (F.normalize(x.flatten(1), eps=EPSILON) for x in (cropped_maps, warp(maps[:, None], crops)))
         similarity = (q @ q.T).to(q.dtype).diagonal_scatter((q * k).sum(1))  # positives on the diagonal
         return {
             self.name: F.cross_entropy(similarity / self.temperature, torch.arange(len(q), device=q.device)),
-            "cross_entropy": F.cross_entropy(found.logits, labels),
-            "crop_cross_entropy": F.cross_entropy(cropped.logits, labels),
+            "cross_entropy": cross_entropy,
+            "crop_cross_entropy": crop_cross_entropy,
         }

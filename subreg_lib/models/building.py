@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from subreg_lib.checks import check_choice
 from subreg_lib.models import vit
-from subreg_lib.models.preprocessing import image_size, preprocessing_of, update_cfg
+from subreg_lib.models.heads import head_width, mark_random_head
+from subreg_lib.models.preprocessing import channels_of, image_size, preprocessing_of, update_cfg
 
 WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar")
 _WEIGHT_SOURCES = {"checkpoint_path", "pretrained_cfg", "pretrained_cfg_overlay", "cache_dir"}
@@ -41,6 +42,12 @@ def create(name: str, pretrained: bool = True, **options: Any) -> nn.Module:
     if size:
         channels = model.pretrained_cfg["input_size"][0]
         update_cfg(model, input_size=(channels, *size))
+    if (
+        pretrained
+        and "checkpoint_path" not in options
+        and head_width(model) not in (None, 0, model.pretrained_cfg["num_classes"])
+    ):
+        mark_random_head(model)
     portable = {key: value for key, value in given.items() if key not in _WEIGHT_SOURCES and _is_json(value)}
     model.subreg_recipe = {"name": name, "pretrained": pretrained and portable == given, "options": portable}
     return model
@@ -69,9 +76,11 @@ def recipe(model: Any) -> dict[str, Any]:
     """How to build this architecture again."""
     if hasattr(model, "subreg_recipe"):
         return model.subreg_recipe
-    options = {}
+    options: dict[str, Any] = {}
     if vit.is_vit(model):
         options = {"img_size": preprocessing_of(model).size, "patch_size": model.patch_embed.patch_size}
+    if (channels := channels_of(model)) not in (None, 3):
+        options["in_chans"] = channels
     return {"name": model.pretrained_cfg.get("architecture", ""), "pretrained": False, "options": options}
 
 
@@ -95,12 +104,15 @@ def _read_state(path: Path) -> dict[str, Tensor]:
 
 
 def from_weights(path: Path, architecture: str, **options: Any) -> nn.Module:
-    """The number of classes, and a ViT's square input size, are read from the weights unless they are given."""
+    """The numbers of classes and channels, and a ViT's square size, are read from the weights unless they are given."""
     state = _read_state(path)
     model: Any = create(architecture, False, **options)
     head = model.pretrained_cfg["classifier"]
     head = f"{head if isinstance(head, str) else head[0]}.weight"
     found = {"num_classes": len(state[head])} if head in state else {}
+    first = f"{model.pretrained_cfg['first_conv']}.weight"
+    if first in state and (channels := state[first].shape[1]) != model.state_dict()[first].shape[1]:
+        found["in_chans"] = channels
     if vit.is_vit(model) and model.pos_embed is not None and "pos_embed" in state:
         patches = model.patch_embed.num_patches + state["pos_embed"].shape[1] - model.pos_embed.shape[1]
         if patches != model.patch_embed.num_patches:
@@ -117,4 +129,8 @@ def from_weights(path: Path, architecture: str, **options: Any) -> nn.Module:
             f"{path} does not fit {architecture}: it {' and '.join(faults)}. Check the architecture and its keywords."
         )
     model.load_state_dict(state)
+    # Where the architecture's public checkpoints were normalised in different ways, and none is named, do not guess.
+    cfgs = [timm.get_pretrained_cfg(name) for name in timm.list_pretrained(f"{architecture}.*")]
+    if len({(tuple(cfg.mean), tuple(cfg.std)) for cfg in cfgs}) > 1 and not options.keys() & _WEIGHT_SOURCES:
+        model.pretrained_cfg = model.default_cfg = {k: v for k, v in model.pretrained_cfg.items() if k != "mean"}
     return model

@@ -1,6 +1,7 @@
 """`sr.export`: a model as a folder that plain timm, or transformers, loads without subreg."""
 
 import os
+import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -10,8 +11,9 @@ from torch import nn
 
 from subreg_lib.models import huggingface
 from subreg_lib.models.building import recipe
-from subreg_lib.models.heads import class_ids, has_mlp_head
+from subreg_lib.models.heads import class_ids, has_mlp_head, head_width
 from subreg_lib.models.loading import WEIGHTS, gives, load_model, probe
+from subreg_lib.models.outputs import is_multi_label
 from subreg_lib.models.preprocessing import preprocessing_of
 from subreg_lib.models.prompts import prompt_layout
 from subreg_lib.models.runtime import own_random_state, unwrap
@@ -22,19 +24,24 @@ def _write_timm(model: Any, folder: Path) -> None:
     built, steps = recipe(model), preprocessing_of(model)
     architecture = model.pretrained_cfg["architecture"]
     cfg = {name: model.pretrained_cfg.get(name) for name in ("first_conv", "classifier", "fixed_input_size", "license")}
-    cfg |= {name: value for name, value in vars(steps).items() if name != "size"}
-    cfg["input_size"] = (len(steps.mean), *steps.size)
+    cfg |= {name: value for name, value in steps.as_cfg().items() if name != "round_down"}
     # A CNN's size is only its preprocessing's.
     dropped = {"num_classes", *(() if cfg["fixed_input_size"] else ("img_size",))}
-    config = {"architecture": architecture, "num_classes": model.num_classes, "pretrained_cfg": cfg}
+    config = {
+        "architecture": architecture,
+        "num_classes": head_width(model) or model.num_classes,
+        "pretrained_cfg": cfg,
+    }
+    config["multi_label"] = is_multi_label(model)
     config["model_args"] = {name: value for name, value in built["options"].items() if name not in dropped}
     write_json(folder / "config.json", config | ({"label_names": names} if (names := class_ids(model)) else {}))
     save_file({name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}, folder / WEIGHTS)
+    shutil.copymode(folder / "config.json", folder / WEIGHTS)  # safetensors writes for the owner alone
 
 
 def _write_transformers(model: Any, folder: Path) -> None:
     steps = preprocessing_of(model)
-    model.save_pretrained(folder)
+    huggingface.save(model, folder)
     huggingface.processor_for(**vars(steps)).save_pretrained(folder)
 
 

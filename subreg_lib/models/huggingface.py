@@ -1,79 +1,65 @@
 """Image classifiers from Hugging Face transformers, which is imported only when one is used."""
 
+import shutil
 from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 from torch import nn
+lazy import transformers
 
 PREFIX = "transformers:"
+_HEADS = ("classifier", "cls_classifier", "distillation_classifier", "classifier_distill", "head", "dist_head")
 
 
 def is_transformers(model: nn.Module) -> bool:
     return any(cls.__name__ == "PreTrainedModel" for cls in type(model).__mro__)
 
 
-def _library() -> Any:
+def load(name: str | Path, **options: Any) -> tuple[Any, list[str]]:
+    """The model, and the names of the weights that its checkpoint did not have."""
     try:
-        import transformers
+        auto = transformers.AutoModelForImageClassification
     except ImportError:
         raise ImportError("This model needs Hugging Face transformers: pip install transformers") from None
-    return transformers
+    model, report = auto.from_pretrained(name, trust_remote_code=False, output_loading_info=True, **options)
+    return model, [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
 
 
-def load(name: str | Path, **options: Any) -> Any:
-    return _library().AutoModelForImageClassification.from_pretrained(name, trust_remote_code=False, **options)
+def save(model: Any, folder: Path) -> None:
+    model.save_pretrained(folder)
+    for weights in folder.glob("*.safetensors"):  # which are written for their owner alone, whatever the umask
+        shutil.copymode(folder / "config.json", weights)
 
 
-@cache
 def processor(name: str) -> Any:
     """The image processor published with a model, if there is one."""
     try:
-        return _library().AutoImageProcessor.from_pretrained(name, trust_remote_code=False) if name else None
+        return transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False) if name else None
     except OSError, ValueError:
         return None
 
 
-def data_config(name: str) -> dict[str, Any]:
-    """The model's image processor in timm's terms; empty if there is none, or it does more than timm's can."""
-    settings = processor(name).to_dict() if processor(name) else {}
-    size, crop = settings.get("size") or {}, settings.get("do_center_crop") and settings.get("crop_size")
-    side = size.get("shortest_edge") or size.get("height")
-    unusual = settings.get("do_flip_channel_order") or settings.get("rescale_offset") or settings.get("include_top")
-    if not side or unusual or not settings.get("do_rescale") or abs(255 * settings["rescale_factor"] - 1) > 1e-6:
-        return {}
-    shape = crop or {"height": side, "width": size.get("width") or side}
-    crop_pct, centred = shape["height"] / side - 1e-9 * bool(crop), bool(size.get("shortest_edge"))
-    if settings.get("crop_pct"):  # ConvNeXt's rule, which ResNet's processor shares
-        crop_pct, centred = (settings["crop_pct"], True) if side < 384 else (1.0, False)
-    mean, std = (settings["image_mean"], settings["image_std"]) if settings.get("do_normalize") else ([0] * 3, [1] * 3)
-    return {
-        "input_size": (3, shape["height"], shape["width"]),
-        "mean": tuple(mean),
-        "std": tuple(std),
-        "crop_pct": crop_pct,
-        "crop_mode": "center" if centred else "squash",
-        "interpolation": Image.Resampling(settings["resample"]).name.lower(),
-    }
-
-
 def label_names(model: Any) -> list[str] | None:
     names = [model.config.id2label[index] for index in range(model.config.num_labels)]
-    return None if names[0] == "LABEL_0" else names
+    if not names or names[0] == "LABEL_0":
+        return None
+    return [getattr(model.config, "negative_label", f"not {names[0]}"), *names] if len(names) == 1 else names
 
 
-def name_labels(model: Any, classes: Sequence[str]) -> None:
+def name_labels(model: Any, classes: Sequence[str], outputs: int) -> None:
+    if outputs == 1:  # transformers names the one logit
+        model.config.negative_label, *classes = classes
     model.config.id2label = dict(enumerate(classes))
     model.config.label2id = {name: index for index, name in enumerate(classes)}
     model.num_labels = len(classes)
 
 
 def heads(model: Any) -> list[nn.Module]:
-    """The linear layers outside the backbone."""
-    outside = (child for child in model.children() if child is not model.base_model)
-    return [layer for child in outside for layer in child.modules() if isinstance(layer, nn.Linear)]
+    """The last linear layer of each head."""
+    found = (getattr(model, name) for name in _HEADS if hasattr(model, name))
+    return [next((m for m in reversed([*head.modules()]) if isinstance(m, nn.Linear)), head) for head in found]
 
 
 def processor_for(
@@ -83,13 +69,15 @@ def processor_for(
     crop_pct: float,
     crop_mode: str,
     interpolation: str,
+    **_: Any,
 ) -> Any:
-    """The reverse of `data_config`."""
+    """An image processor that does what a `Preprocessing` with these fields does."""
     height, width = (int(side / crop_pct) for side in size)
-    return _library().BitImageProcessor(
+    return transformers.BitImageProcessor(
         size={"shortest_edge": height} if crop_mode == "center" else {"height": height, "width": width},
         crop_size={"height": size[0], "width": size[1]},
         resample=Image.Resampling[interpolation.upper()],
         image_mean=list(mean),
         image_std=list(std),
+        do_convert_rgb=len(mean) == 3,
     )

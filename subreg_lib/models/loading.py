@@ -3,7 +3,6 @@
 import hashlib
 import os
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +13,17 @@ from torch import Tensor, nn
 
 from subreg_lib.models import huggingface
 from subreg_lib.models.building import WEIGHT_SUFFIXES, create, from_weights, recipe
-from subreg_lib.models.heads import add_mlp_head, class_ids, has_mlp_head, name_classes
-from subreg_lib.models.preprocessing import knows_preprocessing, preprocessing_of, set_preprocessing
+from subreg_lib.models.heads import (
+    add_mlp_head,
+    class_ids,
+    has_mlp_head,
+    head_width,
+    heads,
+    mark_random_head,
+    name_classes,
+)
+from subreg_lib.models.outputs import is_multi_label, scores_in, set_multi_label
+from subreg_lib.models.preprocessing import Preprocessing, knows_preprocessing, preprocessing_of, update_cfg
 from subreg_lib.models.prompts import add_prompts, prompt_layout
 from subreg_lib.models.runtime import default_device, inference, own_random_state
 from subreg_lib.storage import atomic, digest, read_json, write_json
@@ -29,13 +37,15 @@ def load_model(
     *,
     architecture: str | None = None,
     classes: Sequence[str] | None = None,
+    multi_label: bool | None = None,
     device: str | torch.device | None = None,
     **options: Any,
 ) -> nn.Module:
     """A model in eval mode, on the GPU if there is one. docs/api.md lists what `name` can be.
 
-    A weights file needs its `architecture`, a timm name. `classes` names the outputs, in order. Other keywords go to
-    `timm.create_model`: `pretrained` defaults to True, and `img_size` works for CNNs too.
+    A weights file needs its `architecture`, a timm name. `classes` names the outputs, in order; `multi_label` says that
+    they are independent. Other keywords go to `timm.create_model`: `pretrained` defaults to True, and `img_size`
+    works for CNNs too.
     """
     path, text = Path(name).expanduser(), isinstance(name, str)
     if architecture is not None:
@@ -46,16 +56,25 @@ def load_model(
         model = _load_run(path, options)
     elif (path / "config.json").exists():
         by_timm = "pretrained_cfg" in read_json(path / "config.json")
-        model = _load_export(path, options) if by_timm else huggingface.load(path.resolve(), **options)
+        model = _load_export(path, options) if by_timm else _load_transformers(path.resolve(), options)
     elif text and str(name).startswith(huggingface.PREFIX):
-        model = huggingface.load(str(name).removeprefix(huggingface.PREFIX), **options)
+        model = _load_transformers(str(name).removeprefix(huggingface.PREFIX), options)
     elif text and (":" in str(name)[2:] or path.name == name):
         model = create(str(name), **options)
     else:
         raise _no_run(path)
     if classes is not None:
         name_classes(model, classes)
+    if multi_label is not None:
+        set_multi_label(model, multi_label)
     return model.to(device or default_device()).eval()
+
+
+def _load_transformers(name: str | Path, options: dict[str, Any]) -> nn.Module:
+    model, missing = huggingface.load(name, **options)
+    if any(key.rpartition(".")[0] == path for path, m in model.named_modules() if m in heads(model) for key in missing):
+        mark_random_head(model)
+    return model
 
 
 def _load_export(folder: Path, options: dict[str, Any]) -> nn.Module:
@@ -64,16 +83,17 @@ def _load_export(folder: Path, options: dict[str, Any]) -> nn.Module:
     model: Any = create(f"local-dir:{folder}", **options)
     built_with = config.get("model_args", {}) | model.subreg_recipe["options"]
     model.subreg_recipe = {"name": config["architecture"], "pretrained": False, "options": built_with}
+    set_multi_label(model, config.get("multi_label", False))
     return model
 
 
 def probe(model: nn.Module) -> Tensor:
-    """Logits of a fixed pattern. They expose a rebuilt model that has the right shapes but other layers."""
+    """The outputs for a fixed pattern. They expose a rebuilt model that has the right shapes but other layers."""
     preprocessing = preprocessing_of(model)
     pattern = torch.empty(1, len(preprocessing.mean), *preprocessing.size)
     pattern = (0.37 * torch.arange(pattern.numel(), dtype=torch.float64)).sin().view_as(pattern)
     with inference(model, "float32") as net:
-        return net(pattern)[0, :16].cpu()
+        return scores_in(net.model(pattern.to(net.device, net.dtype)), 1)[0, :16].cpu()
 
 
 def gives(model: nn.Module, expected: Tensor) -> bool:
@@ -81,20 +101,21 @@ def gives(model: nn.Module, expected: Tensor) -> bool:
 
 
 def model_digest(model: nn.Module) -> str:
-    """Changes with the model's weights, layers, classes or preprocessing."""
+    """Changes with the model's weights, layers, classes, kind of labels or preprocessing."""
     weights = hashlib.sha256()
     for name, tensor in model.state_dict().items():
         weights.update(f"{name}{tensor.dtype}".encode())
         weights.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    preprocessing = asdict(preprocessing_of(model)) if knows_preprocessing(model) else None
+    preprocessing = preprocessing_of(model).settings() if knows_preprocessing(model) else None
     pooling = str(getattr(model, "global_pool", ""))
-    return digest(weights.hexdigest(), repr(model), pooling, preprocessing, class_ids(model))
+    kind = ["multi-label"] if is_multi_label(model) else []
+    return digest(weights.hexdigest(), repr(model), pooling, preprocessing, class_ids(model), *kind)
 
 
 def _save_weights(model: Any, folder: Path) -> dict[str, Any]:
     """Returns how to build the model again. Frozen weights that are still the public checkpoint's are left out."""
     if huggingface.is_transformers(model):  # its own files, which its later releases will know how to read
-        model.save_pretrained(folder)
+        huggingface.save(model, folder)
         return {"name": huggingface.PREFIX, "pretrained": False, "options": {}, "needs_checkpoint": False}
     built, state = recipe(model), {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
     frozen = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
@@ -113,7 +134,8 @@ def save_model(model: nn.Module, folder: Path, record: dict[str, Any]) -> None:
     description = {
         **_save_weights(model, folder),
         "classes": class_ids(model),
-        "preprocessing": asdict(preprocessing_of(model)),
+        "outputs": head_width(model),
+        "preprocessing": preprocessing_of(model).settings(),
         "mlp_head": has_mlp_head(model),
         "prompts": prompts,
         "deep_prompts": deep,
@@ -142,7 +164,7 @@ def load_weights(model: Any, folder: Path) -> None:
     saved = read_record(folder)["model"]
     try:
         own = saved["name"] != huggingface.PREFIX
-        state = load_file(folder / WEIGHTS) if own else huggingface.load(folder).state_dict()
+        state = load_file(folder / WEIGHTS) if own else huggingface.load(folder)[0].state_dict()
         model.load_state_dict(state, strict=not saved["needs_checkpoint"])
     except SafetensorError as error:
         raise ValueError(f"{folder / WEIGHTS} is damaged: {error}") from None
@@ -160,7 +182,7 @@ def load_weights(model: Any, folder: Path) -> None:
 
 def _rebuild(saved: dict[str, Any], options: dict[str, Any]) -> nn.Module:
     model: Any = create(saved["name"], saved["needs_checkpoint"], **saved["options"] | options)
-    model.reset_classifier(len(saved["classes"]))
+    model.reset_classifier(saved.get("outputs") or len(saved["classes"]))
     if saved["mlp_head"]:
         add_mlp_head(model)
     if saved["prompts"]:
@@ -172,8 +194,8 @@ def _rebuild(saved: dict[str, Any], options: dict[str, Any]) -> nn.Module:
 def _load_run(folder: Path, options: dict[str, Any]) -> nn.Module:
     saved = read_record(folder)["model"]
     with own_random_state():
-        model = huggingface.load(folder, **options) if saved["name"] == huggingface.PREFIX else _rebuild(saved, options)
-    set_preprocessing(model, **saved["preprocessing"])
+        model = _load_transformers(folder, options) if saved["name"] == huggingface.PREFIX else _rebuild(saved, options)
+    update_cfg(model, **Preprocessing(**saved["preprocessing"]).as_cfg())
     name_classes(model, saved["classes"])
     load_weights(model, folder.resolve())
     return model

@@ -1,11 +1,14 @@
 """A checkpoint's own resize, crop and normalisation, with boxes following the picture."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from itertools import cycle, islice, product
+from statistics import fmean
 from typing import Any
 
 import torch
 from PIL import Image
+from timm.layers import SpaceToDepth
 from torch import Tensor, nn
 from torchvision.ops import box_area, clip_boxes_to_image
 from torchvision.transforms import InterpolationMode, v2
@@ -31,11 +34,24 @@ class Preprocessing:
     crop_pct: float = 1.0
     crop_mode: str = "center"
     interpolation: str = "bicubic"
+    round_down: bool = False  # where a centred crop falls between pixels: transformers does, timm rounds to even
 
     def __post_init__(self) -> None:
         check_choice("crop_mode", self.crop_mode, ("center", "squash"))
 
+    def settings(self) -> dict[str, Any]:
+        """The fields as runs store and key them."""
+        return {name: value for name, value in asdict(self).items() if value is not False}
+
+    def as_cfg(self) -> dict[str, Any]:
+        """The fields under timm's names."""
+        fields = asdict(self)
+        size = fields.pop("size")
+        return fields | {"input_size": (len(self.mean), *size), "mean": tuple(self.mean), "std": tuple(self.std)}
+
     def normalize(self, picture: Image.Image) -> Tensor:
+        if len(self.mean) not in (1, 3):
+            raise ValueError(f"This model takes {len(self.mean)} channels, which a picture lacks. Give it tensors.")
         pixels = v2.functional.pil_to_tensor(picture.convert("L") if len(self.mean) == 1 else picture)
         return v2.functional.normalize(pixels / 255, list(self.mean), list(self.std))
 
@@ -50,7 +66,8 @@ class Preprocessing:
         if self.crop_mode == "center":  # keep the aspect ratio and cover the target
             across, down = picture_size
             width, height = max(width, height * across // down), max(height, width * down // across)
-        return width, height, round((width - self.size[1]) / 2), round((height - self.size[0]) / 2)
+        whole: Any = int if self.round_down else round
+        return width, height, whole((width - self.size[1]) / 2), whole((height - self.size[0]) / 2)
 
     def window(self, picture_size: tuple[int, int]) -> tuple[float, float, float, float]:
         """(x0, y0, x1, y1): the part of a (width, height) picture, in its own pixels, that the model's input shows."""
@@ -75,11 +92,56 @@ class Preprocessing:
         return self.normalize(v2.RandomHorizontalFlip(0.5 * flip)(crop(picture)))
 
 
+def _like_processor(processor: Any, channels: int) -> Preprocessing | None:
+    """The steps that give a transformers image processor's pixels, if any do. Its settings alone do not tell."""
+    mode, generator = "L" if channels == 1 else "RGB", torch.Generator().manual_seed(0)
+    noise = [torch.randint(64, 192, (3, *size), generator=generator).byte() for size in ((61, 90), (83, 50), (70, 73))]
+    pictures = [v2.functional.to_pil_image(pixels).convert(mode) for pixels in noise]
+    plain = [Image.new(mode, (64, 64), colour) for colour in ("black", "white")]
+    try:
+        black, white, *expected = (processor(p, return_tensors="pt").pixel_values[0] for p in plain + pictures)
+        side = processor.size.get("shortest_edge") or processor.size["height"]
+        interpolation = Image.Resampling(processor.resample).name.lower()
+        (_, height, width), std = black.shape, 1 / (white - black)[:, 0, 0].double()
+    except AttributeError, KeyError, TypeError, ValueError:
+        return None
+    mean, stds = (tuple(float(f"{value:.6g}") + 0 for value in values) for values in (-black[:, 0, 0] * std, std))
+    # Some processors resize to their `size`, some to `size / crop_pct`, and LeViT's to `size * 256 / 224`.
+    sides = (side, int(side / (getattr(processor, "crop_pct", None) or 1)), int(side * 256 / 224))
+    for resized, crop_mode in product(sides, ("center", "squash")):
+        crop_pct = 1.0 if resized == height else height / resized - 1e-9
+        steps = Preprocessing((height, width), mean, stds, crop_pct, crop_mode, interpolation, round_down=True)
+        pairs = zip((steps.for_evaluation(picture)[0] for picture in pictures), expected, strict=True)
+        # Pillow's resampling and torchvision's differ by up to 2 levels of 255.
+        if all(a.shape == b.shape and ((a - b) * std[:, None, None]).abs().max() < 2.5 / 255 for a, b in pairs):
+            return steps
+    return None
+
+
 def cfg_of(model: Any) -> dict[str, Any]:
-    """timm's record of a model's preprocessing and classes, or the same for a transformers model."""
-    if hasattr(model, "pretrained_cfg"):
-        return model.pretrained_cfg
-    return huggingface.data_config(str(model.name_or_path)) if huggingface.is_transformers(model) else {}
+    """timm's record of a model's preprocessing and classes, or the same for another model."""
+    if huggingface.is_transformers(model) and not hasattr(model, "pretrained_cfg"):
+        processor = huggingface.processor(str(model.name_or_path))
+        steps = processor and _like_processor(processor, channels_of(model) or 3)
+        model.pretrained_cfg = steps.as_cfg() if steps else {}
+    own = getattr(model, "pretrained_cfg", {})
+    # Any other wrapper may normalise the images itself.
+    if "mean" not in own and type(model) is nn.Sequential and len(model) and knows_preprocessing(model[0]):
+        return preprocessing_of(model[0]).as_cfg() | own
+    return own
+
+
+def channels_of(model: Any) -> int | None:
+    """How many channels the model's first layer takes, where that layer is known."""
+    if huggingface.is_transformers(model):
+        return getattr(model.config, "num_channels", None)
+    first = getattr(model, "pretrained_cfg", {}).get("first_conv")
+    try:
+        channels = model.get_submodule(first if isinstance(first, str) else first[0]).in_channels
+    except AttributeError, TypeError:
+        return None
+    folded = channels % 16 == 0 and any(isinstance(module, SpaceToDepth) for module in model.modules())
+    return channels // 16 if folded else channels  # TResNet folds 4 x 4 pixels into channels first
 
 
 def knows_preprocessing(model: nn.Module) -> bool:
@@ -96,31 +158,12 @@ def preprocessing_of(model: nn.Module) -> Preprocessing:
     embed: Any = getattr(model, "patch_embed", None)
     # timm leaves the checkpoint's size in the config when a ViT is built at another.
     size = embed.img_size if getattr(embed, "strict_img_size", False) and embed.img_size else cfg["input_size"][-2:]
-    options = {key: cfg[key] for key in ("crop_pct", "crop_mode", "interpolation") if cfg.get(key)}
-    return Preprocessing(image_size(size), tuple(cfg["mean"]), tuple(cfg["std"]), **options)
-
-
-def set_preprocessing(
-    model: nn.Module,
-    size: int | Sequence[int],
-    mean: Sequence[float],
-    std: Sequence[float],
-    *,
-    crop_pct: float = 1.0,
-    crop_mode: str = "center",
-    interpolation: str = "bicubic",
-) -> None:
-    """Tell subreg how a module's pictures are prepared. timm models already know."""
-    update_cfg(
-        model,
-        input_size=(len(mean), *image_size(size)),
-        mean=tuple(map(float, mean)),
-        std=tuple(map(float, std)),
-        crop_pct=crop_pct,
-        crop_mode=crop_mode,
-        interpolation=interpolation,
-    )
-    preprocessing_of(model)
+    options = {key: cfg[key] for key in ("crop_pct", "crop_mode", "interpolation", "round_down") if cfg.get(key)}
+    mean, std = tuple(cfg["mean"]), tuple(cfg["std"])
+    if (channels := channels_of(model) or len(mean)) != len(mean):
+        # As timm adapts a checkpoint's first filters: merged for grey pictures, and repeated for more channels.
+        mean, std = ((fmean(v),) if channels == 1 else tuple(islice(cycle(v), channels)) for v in (mean, std))
+    return Preprocessing(image_size(size), mean, std, **options)
 
 
 def update_cfg(model: Any, **values: Any) -> None:

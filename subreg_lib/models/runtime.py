@@ -1,6 +1,7 @@
 """Running any classifier: device, precision and chunk size, leaving the module as it was."""
 
 import copy
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,8 @@ from torch import Tensor, nn
 
 from subreg_lib.checks import check_choice, check_range
 from subreg_lib.models import vit
+from subreg_lib.models.heads import head_width
+from subreg_lib.models.outputs import Ending, is_multi_label, scores_in
 from subreg_lib.shapes import Images, Labels, Logits
 
 # Tokens in a forward pass: on a CPU the activations should stay in cache, while a GPU wants to be filled.
@@ -79,26 +82,47 @@ class Classifier:
         self.device, self.dtype = placement(self.model)
         self.stock = vit.is_stock(self.model)  # decided now, before an explainer adds hooks of its own
         self._chunk = chunk
+        self._watch = True  # for a last softmax or sigmoid, until a pass has shown that there is none
+        self._width = 0  # how many outputs the model has, once it has run
 
     def __call__(self, images: Images) -> Logits:
         images = images.to(self.device, self.dtype)
-        return self.as_logits(
-            vit.classify(self.model, vit.embed(self.model, images)) if self.stock else self.model(images)
-        )
+        if self.stock:
+            return self.as_logits(vit.classify(self.model, vit.embed(self.model, images)))
+        if not self._watch:
+            return self.as_logits(scores_in(self.model(images), len(images)))
+        with Ending() as ending:
+            output = self.model(images)
+        logits = ending.logits(self.model, scores_in(output, len(images)))
+        self._watch = bool(ending.name)
+        return self.as_logits(logits)
 
-    def as_logits(self, output: Any) -> Logits:
-        logits = getattr(output, "logits", output)
-        if not isinstance(logits, Tensor) or logits.ndim != 2 or logits.shape[1] < 2:
-            found = tuple(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-            raise ValueError(f"The model must return (batch, classes) logits for two or more classes, not {found}.")
-        return at_least_float32(logits)
+    def as_logits(self, output: Tensor) -> Logits:
+        """A head's output as logits of two or more classes. One logit z becomes (-z/2, z/2): p(1) = sigmoid(z)."""
+        if not self._width and head_width(self.model) == 0:
+            raise ValueError("This model has no classification head. Give it one with sr.train, or add your own.")
+        logits = at_least_float32(scores_in(output, len(output)))
+        self._width = logits.shape[1]
+        return torch.cat([-logits, logits], 1) / 2 if self.one_logit else logits
+
+    @property
+    def one_logit(self) -> bool:
+        return self._width == 1
+
+    @cached_property
+    def multi_label(self) -> bool:
+        return is_multi_label(self.model)
 
     def probabilities(self, logits: Logits) -> Tensor:
-        return logits.softmax(1)
+        return logits.sigmoid() if self.multi_label and not self.one_logit else logits.softmax(-1)
 
     def for_targets(self, logits: Logits, targets: Labels) -> Logits:
         """Logits whose softmax gives each target's probability."""
-        return logits
+        if not self.multi_label or self.one_logit:
+            return logits
+        classes = torch.arange(logits.shape[-1], device=logits.device)
+        # The other classes' exponentials sum to 1, and e^z / (e^z + 1) = sigmoid(z).
+        return logits.where(classes == targets[..., None], -math.log(len(classes) - 1))
 
     def with_mirrors(self, images: Images) -> Tensor:
         """(2, image, class): the logits of the images, and of their mirrors."""
@@ -120,7 +144,8 @@ class Classifier:
         return gpu_tokens(torch.cuda.mem_get_info(self.device)[0] + spare, SAVED_A_BLOCK * size * self.dtype.itemsize)
 
     def outputs(self, images: Images) -> int:
-        return getattr(self.model, "num_classes", None) or self(images[:1]).shape[1]
+        """How many classes the logits have."""
+        return max(2, self._width or head_width(self.model) or self(images[:1]).shape[1])
 
     def predict(self, images: Images) -> Logits:
         logits = torch.cat([self(part) for part in images.split(self.chunk(images))])

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from subreg_lib.models.prompts import DropPrompts, Prompts, prompt_layout
 from subreg_lib.shapes import Heads, Images, Logits, Tokens
 
+_METHODS = {"forward", "forward_features", "forward_head"}
+_PLAIN_HEADS = (nn.Linear, Mlp, nn.Identity)  # any other may end in a softmax
 MAX_UNFUSED_KEYS = 600  # unfused attention keeps a matrix of this size squared for each head
 
 
@@ -57,12 +59,13 @@ def is_stock(model: Any) -> bool:
         type(model) in (VisionTransformer, VisionTransformerDistilled)
         and type(model.patch_embed) is PatchEmbed
         and not model.grad_checkpointing
+        and type([*model.head.modules()][-1] if type(model.head) is nn.Sequential else model.head) in _PLAIN_HEADS
         and all(
             type(block) is Block and type(block.attn) is Attention and type(block.mlp) in (Mlp, GluMlp, SwiGLU)
             for block in blocks(model)
         )
         and not any(
-            module._forward_hooks or module._forward_pre_hooks or vars(module).keys() & {"forward", "forward_features"}
+            module._forward_hooks or module._forward_pre_hooks or vars(module).keys() & _METHODS
             for module in model.modules()
         )
     )
