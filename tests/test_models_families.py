@@ -66,7 +66,11 @@ MODELS = {
         lambda: hub("Dinov2WithRegisters", num_register_tokens=8, **HUB_VIT),
         *("dinov2_with_registers.encoder.layer.1.norm1", peers.tokens(4, 4, 9)),
     ),
-    "transformers clip": (lambda: hub("CLIP", vision_config=HUB_VIT), "vision_model.encoder.layers.1.layer_norm1", GRID),
+    "transformers clip": (
+        lambda: hub("CLIP", vision_config=HUB_VIT),
+        "vision_model.encoder.layers.1.layer_norm1",
+        GRID,
+    ),
     "transformers siglip": (
         lambda: hub("Siglip", vision_config=HUB_VIT),
         *("vision_model.encoder.layers.1.layer_norm1", peers.tokens(4, 4, 0)),
@@ -75,8 +79,17 @@ MODELS = {
     "transformers wide swin": (lambda: hub("Swinv2", **HUB_SWIN), "swinv2.layernorm", peers.tokens(3, 8, 0), (20, 64)),
     "transformers resnet": (lambda: hub("ResNet", embedding_size=8, **STAGES), "resnet.encoder.stages.1", None),
     "transformers convnext": (lambda: hub("ConvNext", num_stages=2, **STAGES), "convnext.encoder.stages.1", None),
-    "transformers bit": (lambda: hub("Bit", embedding_size=8, num_groups=1, hidden_sizes=[32, 32], depths=[1, 1]), "bit.norm", None),
-    "transformers mobilenet": (lambda: hub("MobileNetV2", depth_multiplier=0.25), "mobilenet_v2.conv_1x1", None, (64, 96)),
+    "transformers bit": (
+        lambda: hub("Bit", embedding_size=8, num_groups=1, hidden_sizes=[32, 32], depths=[1, 1]),
+        "bit.norm",
+        None,
+    ),
+    "transformers mobilenet": (
+        lambda: hub("MobileNetV2", depth_multiplier=0.25),
+        "mobilenet_v2.conv_1x1",
+        None,
+        (64, 96),
+    ),
     "transformers efficientnet": (
         lambda: hub("EfficientNet", width_coefficient=0.1, depth_coefficient=0.1, hidden_dim=128),
         *("efficientnet.encoder.top_activation", None, (64, 96)),
@@ -97,7 +110,7 @@ MODELS = {
     "post-norm blocks": (block("ResPostBlock"), "blocks.0", GRID),
     "parallel blocks": (block("ParallelThingsBlock"), "blocks.0", GRID),
     "parallel scaling blocks": (block("ParallelScalingBlock"), "blocks.1.in_norm", GRID),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -199,6 +212,7 @@ def test_an_unknown_model_needs_a_layer_and_unknown_tokens_a_reshape():
 def test_a_named_layer_is_read_in_its_own_layout():
     model, images = toys.vit(), toys.pictures(2)
     assert_same(heat(model, images, layer="blocks.0"), peers.maps(model, images, [1, 1], "blocks.0", GRID))
+    assert_same(heat(model, images, layer="patch_embed.proj"), peers.maps(model, images, [1, 1], "patch_embed.proj"))
     by_module, by_name = (
         sr.explain(model, images[0], method="gradcam", layer=layer, precision="bfloat16").heatmap
         for layer in (model.blocks[0], "blocks.0")
@@ -251,9 +265,9 @@ def test_cam_losses_are_the_same_in_inference_mode_and_with_checkpointing(loss, 
     expected = value()
     with torch.inference_mode():
         torch.testing.assert_close(value(), expected.detach())
-    model.set_grad_checkpointing() if "timm" in name else model.gradient_checkpointing_enable()
+    model.set_grad_checkpointing() if "timm" in name else model.activation_checkpointing_enable()
     torch.testing.assert_close(toys.gradient(value(), model), toys.gradient(expected, model))
-    assert model.grad_checkpointing if "timm" in name else model.is_gradient_checkpointing
+    assert model.grad_checkpointing if "timm" in name else model.is_activation_checkpointing
 
 
 def test_gc_says_how_to_fit_a_model_of_one_size():

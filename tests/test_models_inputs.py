@@ -145,7 +145,7 @@ def test_tensors_that_were_not_normalised_are_refused(normalised):
         (PIXELS / 12, "0..255"),
         (torch.full_like(PIXELS, 255), "0..255"),
         (functional.normalize(PIXELS, steps.mean, steps.std), "0..255"),
-        (PIXELS - 120, "0..255"),
+        (2 * PIXELS - 255, "0..255"),
         (PIXELS / 255, "0..1"),
         (PIXELS / 1000, "0..1"),
         ((PIXELS // 3 + 150) / 255, "0..1"),

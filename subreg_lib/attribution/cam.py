@@ -84,7 +84,7 @@ def activations(
     if wrapped and layer is None and given is not images:
         check_aligned(images, given)
     x, logits = (x, logits) if differentiable else (x.detach(), logits.detach())
-    as_map = reshape or (lambda output: backbone.as_map(output, given.shape[-2:]))
+    as_map = reshape or (lambda output: backbone.as_map(output, (given.shape[2], given.shape[3])))
     values = at_least_float32(as_map(_with_prompt_mean(net.model, images, x) if prompt_mean else x))
     if values.ndim != 4 or len(values) != len(images):
         raise ValueError(f"A CAM needs one map for each image, not {tuple(values.shape)}. Give layer= or reshape=.")

@@ -37,7 +37,8 @@ class _CAMLoss(Regulariser):
         """The maps, the predicted classes, and the labels' cross-entropy."""
         net, training = Classifier(model), torch.is_grad_enabled()
         with torch.inference_mode(False):  # a map takes a gradient, even where the loss does not
-            images, targets = (x.clone() if x is not None and x.is_inference() else x for x in (images, targets))
+            images = images.clone() if images.is_inference() else images
+            targets = None if targets is None else targets.clone()
             found = activations(net, images, targets, False, self.layer, self.reshape, differentiable=training)
         cross_entropy = F.cross_entropy(net.for_targets(found.logits, labels), labels)
         return gradient_cam(found, pooled=self.pooled), found.logits.argmax(1), cross_entropy

@@ -30,7 +30,7 @@ class Backbone:
             rows, columns = self.grid(size, x.shape[1])
             if 0 < rows * columns <= x.shape[1]:  # class tokens, registers and prompts come first
                 return x[:, -rows * columns :].mT.unflatten(2, (rows, columns))
-        elif x.ndim == 4 and not self.grid:
+        elif x.ndim == 4 and (not self.grid or x.shape[2:] == self.grid(size, x[0, 0].numel())):
             # The family's usual order, unless only the other has the input's proportions, as inside a ConvNeXt block.
             for maps in (x.movedim(3, 1), x) if self.channels_last else (x, x.movedim(3, 1)):
                 down, across = maps.shape[2] / size[0], maps.shape[3] / size[1]

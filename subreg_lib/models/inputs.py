@@ -110,7 +110,7 @@ def _unnormalised(images: Images, steps: Preprocessing) -> str | None:
     mean, std = torch.tensor(steps.mean), torch.tensor(steps.std)
     low, high = torch.stack([images.amin((0, 2, 3)), images.amax((0, 2, 3))]).float().cpu()  # of each channel
     darkest, brightest = (low * std + mean).min(), (high * std + mean).max()  # where black is 0 and white is 1
-    if brightest > (3 if darkest > -0.05 else 20) and brightest.isfinite():
+    if 3 < brightest < torch.inf and (darkest > -0.05 or high.max() > 100):  # the latter with a mean taken off
         return "0..255"
     if not (mean.min() > 0.1 and low.min() >= 0 and high.max() <= 1):
         return None

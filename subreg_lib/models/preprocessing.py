@@ -135,7 +135,7 @@ def channels_of(model: Any) -> int | None:
     """How many channels the model's first layer takes, where that layer is known."""
     if huggingface.is_transformers(model):
         return getattr(model.config, "num_channels", None)
-    first = getattr(model, "pretrained_cfg", {}).get("first_conv")
+    first: Any = getattr(model, "pretrained_cfg", {}).get("first_conv")
     try:
         channels = model.get_submodule(first if isinstance(first, str) else first[0]).in_channels
     except AttributeError, TypeError:
