@@ -5,6 +5,7 @@ import os
 
 import numpy as np
 import pytest
+import scipy.special
 import timm
 import torch
 import torch.nn.functional as F
@@ -74,6 +75,7 @@ def test_a_last_softmax_or_sigmoid_gives_the_logits_answer(ending):
         lambda z: (z.softmax(1) + (2 * z).softmax(1)) / 2,
         lambda z: torch.cat([1 - z[:, :1].sigmoid(), z[:, :1].sigmoid()], 1),
         torch.sigmoid_,
+        lambda z: torch.from_numpy(scipy.special.softmax(z.float().numpy(), 1)),
     ],
 )
 def test_probabilities_with_no_logits_behind_them_are_refused(step):
@@ -168,7 +170,8 @@ def test_a_model_with_no_head_is_refused(method):
 
 
 def test_other_models_with_no_head_are_refused():
-    for model in (timm.create_model("test_resnet", num_classes=0), hub("ViT", **HUB_VIT, num_labels=0)):
+    bare = [timm.create_model(name, num_classes=0) for name in ("test_resnet", "shvit_s1")]
+    for model in (*bare, hub("ViT", **HUB_VIT, num_labels=0)):
         with pytest.raises(ValueError, match="no classification head"):
             heat(model, toys.pictures(1), target=None)
     with pytest.raises(ValueError, match="must return"):

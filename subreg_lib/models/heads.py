@@ -31,14 +31,15 @@ def heads(model: Any) -> list[nn.Module]:
 
 def head_width(model: Any) -> int | None:
     """A timm or transformers model's outputs, from the head itself: `num_classes` is stale once that is replaced."""
-    known = type(model).__module__.startswith(("timm.models.", "transformers.models."))
-    if not known or not (hasattr(model, "get_classifier") or huggingface.is_transformers(model)):
+    if not type(model).__module__.startswith(("timm.models.", "transformers.models.")):
         return None
-    layers = [layer for head in heads(model)[:1] for layer in head.modules()]
-    if len(layers) == 1 and isinstance(layers[0], nn.Identity):
+    try:
+        layers = list(heads(model)[0].modules())
+    except AttributeError, IndexError:  # some of timm's models cannot find a head that was changed or removed
+        return 0 if isinstance(getattr(model, "head", None), nn.Identity) else None
+    if not (weighted := [layer for layer in layers if list(layer.parameters(recurse=False))]):
         return 0
-    weighted = [layer for layer in layers if list(layer.parameters(recurse=False))]
-    return len(weighted[-1].weight) if weighted and isinstance(weighted[-1], nn.Linear | nn.Conv2d) else None
+    return len(weighted[-1].weight) if isinstance(weighted[-1], nn.Linear | nn.Conv2d) else None
 
 
 def _outputs(model: Any) -> int | None:

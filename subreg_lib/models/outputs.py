@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -72,7 +71,8 @@ class Ending(TorchFunctionMode):
                 if self.name in _SIGMOIDS and scores.shape[1] > 1 and not is_multi_label(model):
                     raise ValueError("This model ends in a sigmoid for each label. Call sr.set_multi_label(model).")
                 return self.before.reshape_as(scores)
-        if self.name or isinstance(model, torch.jit.ScriptModule):  # whose steps cannot be watched
+        # The sum also gives away a softmax that was computed out of sight, as by another runtime.
+        if self.name or (scores.shape[1] > 1 and (scores > 0).all() and ((scores.sum(1) - 1).abs() < 1e-5).all()):
             logarithms = scores.shape[1] > 1 and (scores.logsumexp(1).abs() < 0.01).all()
             if logarithms or ((scores >= 0) & (scores <= 1)).all():
                 raise ValueError("This model returns probabilities whose logits cannot be recovered. Return logits.")

@@ -138,7 +138,7 @@ def channels_of(model: Any) -> int | None:
     first: Any = getattr(model, "pretrained_cfg", {}).get("first_conv")
     try:
         channels = model.get_submodule(first if isinstance(first, str) else first[0]).in_channels
-    except AttributeError, TypeError:
+    except AttributeError, IndexError, TypeError:
         return None
     folded = channels % 16 == 0 and any(isinstance(module, SpaceToDepth) for module in model.modules())
     return channels // 16 if folded else channels  # TResNet folds 4 x 4 pixels into channels first
