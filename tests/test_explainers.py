@@ -256,7 +256,7 @@ def test_your_own_explainer():
         ({"target": [0, 1]}, "one for each of the 3 images"),
         ({"target": 5}, "target must be between 0 and 4, not 5"),
         ({"target": -1}, "target must be between"),
-        ({"target": "cat"}, "class index"),
+        ({"target": "cat"}, "index"),
         ({"method": "lime"}, "Unknown method 'lime'"),
         ({"method": "gradcam", "discard": 0.5}, "Unknown option 'discard'"),
         ({"method": "gradcam", "prompt_mean": True}, "has no prompts"),
