@@ -16,7 +16,7 @@ from subreg_lib.attribution.cam import activations
 from subreg_lib.attribution.dense import EXPLAINERS
 from subreg_lib.models import vit
 from subreg_lib.models.prompts import add_prompts
-from subreg_lib.models.runtime import Classifier, inference
+from subreg_lib.models.runtime import Classifier, inference, placement
 from tests import peers, reference, toys
 from tests.toys import FLOAT32
 
@@ -25,7 +25,8 @@ ALL = ["smdl", *DENSE]
 
 
 def heat(model, images, method, **options):
-    return np.stack([e.heatmap for e in sr.explain(model, images, method=method, **FLOAT32 | options)])
+    exact = {} if placement(model)[1] == torch.float64 else FLOAT32
+    return np.stack([e.heatmap for e in sr.explain(model, images, method=method, **exact | options)])
 
 
 def peer_maps(model, images, method):
@@ -158,7 +159,7 @@ def test_the_peak_is_on_the_one_patch_that_matters_and_follows_a_flip(make, meth
 
 @pytest.mark.parametrize("method", ALL)
 def test_a_frozen_model_and_gradient_free_callers_get_the_same_map(method):
-    model, images = toys.vit(), toys.pictures(2)
+    model, images = toys.vit().double(), toys.pictures(2, dtype=torch.float64)
     expected = heat(model, images, method)
     assert expected.any()
     with torch.no_grad():
@@ -216,10 +217,10 @@ def test_maps_are_finite_float32(method, trouble):
 @pytest.mark.parametrize("target", [None, 2, [0, 4, 1]])
 @pytest.mark.parametrize("method", ALL)
 def test_a_batch_equals_single_calls(method, target):
-    model, images = toys.vit(), toys.pictures(3)
-    batch = sr.explain(model, images, method=method, target=target, chunk=2, **FLOAT32)
+    model, images = toys.vit().double(), toys.pictures(3)  # so that no near tie decides the order
+    batch = sr.explain(model, images, method=method, target=target, chunk=2)
     for image, own, e in zip(images, target if isinstance(target, list) else [target] * 3, batch, strict=True):
-        single = sr.explain(model, image, method=method, target=own, **FLOAT32)
+        single = sr.explain(model, image, method=method, target=own)
         assert single.target == e.target == (e.target if own is None else own)
         np.testing.assert_allclose(single.heatmap, e.heatmap, atol=1e-3)
 

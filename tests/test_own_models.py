@@ -141,8 +141,8 @@ def hub_folder(tmp_path):
 
 
 def test_a_transformers_model_is_searched_trained_reloaded_and_exported(hub_folder, data, config, tmp_path):
-    model = sr.load_model(hub_folder(), device="cpu")
-    e = sr.explain(model, CAT, target=2, **toys.FLOAT32)
+    model = sr.load_model(hub_folder(), device="cpu").double()  # so that no near tie decides the order
+    e = sr.explain(model, CAT, target=2)
 
     def plain(images):
         return model(images).logits
@@ -150,7 +150,7 @@ def test_a_transformers_model_is_searched_trained_reloaded_and_exported(hub_fold
     plain.pretrained_cfg = {"mean": (0.5,) * 3, "std": (0.5,) * 3}
     assert (e.label, e.order.tolist()) == (
         "cat",
-        reference.search(plain, sr.preprocess(model, CAT), toys.grid(4), 2)[0],
+        reference.search(plain, sr.preprocess(model, CAT).double(), toys.grid(4), 2)[0],
     )
     with pytest.raises(ValueError, match="Use search='exact'"):
         sr.explain(model, CAT, search="draft")
@@ -162,7 +162,8 @@ def test_a_transformers_model_is_searched_trained_reloaded_and_exported(hub_fold
     for folder in (sr.read_run(trained).folder, sr.export(trained, tmp_path / "export")):
         assert sr.evaluate(sr.load_model(folder), data.test, 2).equals(expected)
     best = transformers.pipeline("image-classification", str(tmp_path / "export"), device="cpu")(CAT)[0]
-    assert best["label"] == sr.explain(trained, CAT, grid=2).label
+    ours = trained(sr.preprocess(trained, CAT)[None]).logits.softmax(1)[0]
+    assert best["score"] == pytest.approx(ours[data.classes.index(best["label"])].item(), abs=0.02)
 
 
 @pytest.mark.slow

@@ -152,7 +152,8 @@ def preprocessing_of(model: nn.Module) -> Preprocessing:
     if not knows_preprocessing(model):
         raise ValueError(
             f"This {type(model).__name__} does not say how its images are normalised. Call "
-            "sr.set_preprocessing(model, size, mean, std), or pass tensors and fill= (the hidden pixel's value)."
+            "sr.set_preprocessing(model, size, mean, std), or pass tensors and fill= (the hidden pixel's value). "
+            "For a weights file, architecture= may instead name the timm checkpoint that it was trained from."
         )
     cfg = cfg_of(model)
     embed: Any = getattr(model, "patch_embed", None)
