@@ -3,17 +3,23 @@
 import hashlib
 import json
 import os
+import shutil
+import time
 import uuid
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from itertools import batched
 from pathlib import Path
 from typing import Any
+
+from safetensors import SafetensorError
 
 from subreg_lib.progress import progress
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 MANY_FILES = 1000
+SCRATCH = ".scratch-"
 
 
 def home() -> Path:
@@ -47,28 +53,37 @@ def files_digest(root: Path, names: Sequence[str]) -> str:
     if len(paths) <= MANY_FILES:
         return digest([_content(path) for path in paths])
     known = home() / "cache" / "contents" / digest(paths, [_stamp(path) for path in paths])
-    if not known.exists():
-        with ThreadPoolExecutor() as pool:
-            parts = [paths[start : start + MANY_FILES] for start in range(0, len(paths), MANY_FILES)]
-            write_json(
-                known,
-                digest(
-                    [digest(list(pool.map(_content, part))) for part in progress(parts, "checking files", len(parts))]
-                ),
-            )
-    return read_json(known)
+    if known.exists():
+        return read_json(known)
+    with ThreadPoolExecutor() as pool:
+        parts = progress(batched(paths, MANY_FILES, strict=False), "checking files", -(-len(paths) // MANY_FILES))
+        contents = digest([digest(list(pool.map(_content, part))) for part in parts])
+    with suppress(OSError):  # a read-only home only costs the time again
+        write_json(known, contents)
+    return contents
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` once the block has finished."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
+    scratch = path.parent / f"{SCRATCH}{uuid.uuid4().hex}" / path.name  # a folder, since writers leave files too
     try:
+        scratch.parent.mkdir(parents=True)
         yield scratch
+        scratch.chmod(scratch.parent.stat().st_mode & 0o666)  # what the umask allows: safetensors makes it private
         scratch.replace(path)
+    except (OSError, RuntimeError, SafetensorError) as error:  # the last two are how weights report a full disk
+        raise OSError(f"Cannot write {path}: {error}. Check that the disk has room, and the folder's rights.") from None
     finally:
-        scratch.unlink(missing_ok=True)
+        shutil.rmtree(scratch.parent, ignore_errors=True)
+
+
+def remove_scratch(folder: Path, older_than: float = 3600) -> None:
+    """Delete what killed processes left. Anything younger than this many seconds may still be in use."""
+    for scratch in folder.glob(f"{SCRATCH}*"):
+        with suppress(OSError):
+            if time.time() - scratch.stat().st_mtime >= older_than:
+                shutil.rmtree(scratch)
 
 
 def write_json(path: Path, value: Any) -> None:
