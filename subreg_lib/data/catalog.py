@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
@@ -48,15 +49,17 @@ def load_dataset(
     elif name in demo.SIZES:
         if root is not None:
             raise ValueError(f"The {name} set is drawn by subreg and takes no folder. Choose a profile for your data.")
-        data = replace(cub.read(demo.draw_dataset(name)), synthetic=True)
+        data = replace(cub.read(demo.draw_dataset(name)), synthetic=True, natural=True)
     elif name.startswith("cub"):
-        data = _subset(_read(Path(root or _download_cub())), int(name.removeprefix("cub")))
+        folder = _absolute(root or _download_cub())
+        data = replace(_subset(_read(folder), int(name.removeprefix("cub"))), natural=bool(cub.find(folder)))
     elif root is None:
         raise ValueError(
             f"ImageNet cannot be downloaded: give your copy, as in load_dataset({name!r}, folder) or DATA=."
         )
     else:
         data = _read(Path(root), published=True)
+        data = replace(data, natural=all(re.fullmatch(r"n\d{8}", label) for label in data.classes))
         if name == "imagenet100":
             data = _subset(data, sorted(set(_imagenet100(Path(root).expanduser())) & set(data.classes)))
     if boxes is not None:

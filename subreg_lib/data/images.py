@@ -67,6 +67,9 @@ class ImageSet:
             boxes, frame = annotation.boxes(None if label == UNLABELLED else self.classes[label]), annotation.frame
         return Sample(picture, label, place_boxes(boxes, frame, picture))
 
+    def parts(self, size: int) -> list[ImageSet]:
+        return [self[start : start + size] for start in range(0, len(self), size)]
+
     def _by_class(self) -> list[list[Record]]:
         """Each class's records, shuffled in a way that depends on nothing but their names."""
         groups = defaultdict(list)
@@ -123,6 +126,7 @@ class Dataset:
     val: ImageSet
     test: ImageSet
     synthetic: bool = False  # drawn by subreg, so pictures of it may be published
+    natural: bool = False  # a built-in set, whose labels are known to survive a flip and a crop
 
     @classmethod
     def from_records(
