@@ -3,11 +3,14 @@
 from subreg_lib.version import __version__
 lazy from subreg_lib.attribution.explain import explain
 lazy from subreg_lib.attribution.explanation import Explanation
+lazy from subreg_lib.attribution.search import Search
 lazy from subreg_lib.batches import load_batch
+lazy from subreg_lib.comparison import compare
 lazy from subreg_lib.config import Config
 lazy from subreg_lib.data.catalog import load_dataset
 lazy from subreg_lib.data.images import Dataset, ImageSet
 lazy from subreg_lib.evaluation import evaluate
+lazy from subreg_lib.losses.base import Regulariser
 lazy from subreg_lib.losses.gradcam import ContrastiveGradCAMLoss, GradCAMConsistencyLoss
 lazy from subreg_lib.losses.mirror import MirrorConsistencyLoss
 lazy from subreg_lib.losses.ranking import SubmodularRankingLoss
@@ -17,6 +20,7 @@ lazy from subreg_lib.models.loading import load_model
 lazy from subreg_lib.models.outputs import set_multi_label
 lazy from subreg_lib.runs import Run, read_run
 lazy from subreg_lib.training import train
+lazy from subreg_lib.transforms import Transform
 
 __all__ = [
     "Config",
@@ -26,9 +30,13 @@ __all__ = [
     "GradCAMConsistencyLoss",
     "ImageSet",
     "MirrorConsistencyLoss",
+    "Regulariser",
     "Run",
+    "Search",
     "SubmodularRankingLoss",
+    "Transform",
     "__version__",
+    "compare",
     "evaluate",
     "explain",
     "export",

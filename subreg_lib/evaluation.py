@@ -1,40 +1,101 @@
-"""`sr.evaluate`: one row of scores for each image."""
+"""`sr.evaluate`: one row of metrics for each image."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import torch
 from torch import nn
 
 from subreg_lib import parallel
-from subreg_lib.attribution.dense import MapFunction, check_method, precision_for
-from subreg_lib.attribution.explain import method_name
-from subreg_lib.attribution.paths import THRESHOLD
-from subreg_lib.attribution.regions import Fill, Regions
-from subreg_lib.attribution.search import SEARCHES
+from subreg_lib.attribution.dense import MapFunction
+from subreg_lib.attribution.explainer import SEARCH, Explainer
 from subreg_lib.batches import Batch, load_batches
-from subreg_lib.checks import check_choice, check_range
+from subreg_lib.checks import check_choice
+from subreg_lib.config import Config
 from subreg_lib.data.images import UNLABELLED, ImageSet
+from subreg_lib.keys import key
+from subreg_lib.metrics.columns import GROUPS, Metrics
 from subreg_lib.models.heads import output_indices
-from subreg_lib.models.loading import model_digest
-from subreg_lib.models.runtime import Classifier, inference, own_random_state, resolve_precision
+from subreg_lib.models.loading import model_digest, probe
+from subreg_lib.models.runtime import Classifier, inference, own_random_state, placement, resolve_precision, unwrap
 from subreg_lib.progress import progress
-from subreg_lib.scoring import METRICS, Scorer
-from subreg_lib.storage import digest, read_json, write_json
+from subreg_lib.storage import home, read_json, remove_scratch, write_json
+from subreg_lib.transforms import Transforms, as_transforms
 
-VERSION = 1  # raise when a stored row would come out differently
+VERSION = 2  # raise when a stored row would come out differently
 CPU_BATCH, GPU_BATCH = 10, 64
+type Rows = list[dict[str, Any]]
 
 
-def _rows(net: Classifier, part: ImageSet, batch: Batch, scorer: Scorer, target: str) -> list[dict[str, Any]]:
-    outputs = output_indices(net.model, part.classes, net.outputs(batch.images))
-    labels = batch.labels.new_tensor([*outputs, UNLABELLED])[batch.labels]
-    logits, groups = scorer(net, batch, labels if target == "true" else None)
-    probability, predicted = logits.softmax(1).max(1)
-    columns = {"label": labels, "predicted": predicted, "correct": predicted == labels, "probability": probability}
-    basics = pd.DataFrame({"image": [r.name for r in part.records], **{k: v.tolist() for k, v in columns.items()}})
-    return pd.concat([basics, *map(pd.DataFrame, groups)], axis=1).to_dict("records")
+def evaluate(
+    model: nn.Module,
+    images: ImageSet,
+    limit: int | None = None,
+    *,
+    method: str | MapFunction = SEARCH,
+    metrics: Sequence[str] | None = None,
+    transforms: Transforms | None = None,
+    target: str = "predicted",
+    lenient_pointing: bool = False,
+    config: Config | None = None,
+    chunk: int | None = None,
+    cache: bool | str | Path | None = True,
+    shard: bool = False,
+    workers: int | None = None,
+    **settings: Any,
+) -> pd.DataFrame:
+    """Measure a model's explanations on a split, or on `limit` images spread over its classes. See docs/api.md.
+
+        rows = evaluate(model, data.test, 100, transforms=["flip", "zoom"])
+
+    `settings` are those of `explain`, and `metrics=()` gives the predictions alone. Each finished batch is stored, and
+    reused for the same model, images and settings. With `shard`, every process of a torchrun job must make this
+    call; each does a share and gets all the rows.
+    """
+    model, config = unwrap(model), config or Config()
+    explainer = Explainer.of(model, method, config, **settings)
+    measured = Metrics(
+        _groups(metrics, explainer), None if transforms is None else as_transforms(transforms), lenient_pointing
+    )
+    _check_split(images, target)
+    images, precision = images.spread(limit), resolve_precision(model, explainer.precision)
+    parts: Sequence[ImageSet] = images.parts(CPU_BATCH if placement(model)[0].type == "cpu" else GPU_BATCH)
+    parts = parallel.my_share(parts) if shard else parts
+
+    # Predictions alone do not depend on the explainer.
+    store = _Store(cache, model, (explainer, measured, target) if measured.groups else None, precision)
+    done = {i: rows for i, part in enumerate(parts) if (rows := store.read(part)) is not None}
+    if todo := {i: part for i, part in enumerate(parts) if i not in done}:
+        workers = config.workers if workers is None else workers
+        work = partial(_measure, todo, store, explainer, measured, target, chunk, workers)
+        for share in parallel.spawn(work, model, min(config.processes, len(todo))):
+            done |= share
+    batches = [done[i] for i in range(len(parts))]
+
+    frame = pd.DataFrame([row for rows in (parallel.collect(batches) if shard else batches) for row in rows])
+    if (bare := frame.label == UNLABELLED).any():
+        frame["label"], frame["correct"] = (
+            frame.label.astype("Int64").mask(bare),
+            frame.correct.astype("boolean").mask(bare),
+        )
+    search = str(explainer.search) if explainer.searches and measured.groups else "none"
+    return frame.assign(method=explainer.name if measured.groups else "none", search=search, precision=precision)
+
+
+def _groups(metrics: Sequence[str] | None, explainer: Explainer) -> tuple[str, ...]:
+    early_stop = explainer.search.early_stop
+    if metrics is None:
+        return ("overlap", "boxes") if early_stop else GROUPS[:3]
+    metrics = [metrics] if isinstance(metrics, str) else metrics
+    for name in metrics:
+        check_choice("metric group", name, GROUPS)
+    if early_stop and "faithfulness" in metrics:
+        raise ValueError("early_stop=True leaves no whole curve for Insertion and Deletion.")
+    return tuple(name for name in GROUPS if name in metrics)
 
 
 def _check_split(images: ImageSet, target: str) -> None:
@@ -47,77 +108,58 @@ def _check_split(images: ImageSet, target: str) -> None:
         raise ValueError(f"target='true' needs a label for every image, and {bare} has none.")
 
 
-def evaluate(
+class _Store:
+    """Finished batches, filed under the model and settings. Each has the logits of a fixed pattern beside it, which
+    expose a model that has changed in a way that no key can see."""
+
+    def __init__(self, cache: bool | str | Path | None, model: nn.Module, *settings: Any) -> None:
+        self.folder, self.asked_for = None, cache is not True
+        if cache:
+            root = home() / "cache" / "scores" if cache is True else Path(cache).expanduser()
+            self.folder = root / key(VERSION, model_digest(model), model, settings)
+            self.behaviour = probe(model)
+            remove_scratch(self.folder)
+
+    def read(self, part: ImageSet) -> Rows | None:
+        with suppress(OSError, ValueError):  # not there, or damaged
+            if self.folder:
+                stored = read_json(self.folder / f"{part.fingerprint()}.json")
+                if torch.allclose(torch.tensor(stored["probe"]), self.behaviour.float(), 1e-3, 1e-3):
+                    return stored["rows"]
+        return None
+
+    def write(self, part: ImageSet, rows: Rows) -> None:
+        # A default folder that cannot be written to must not cost the user their results.
+        with suppress(*() if self.asked_for else (OSError,)):
+            if self.folder:
+                write_json(self.folder / f"{part.fingerprint()}.json", {"probe": self.behaviour.tolist(), "rows": rows})
+
+
+def _measure(
+    todo: dict[int, ImageSet],
+    store: _Store,
+    explainer: Explainer,
+    measured: Metrics,
+    target: str,
+    chunk: int | None,
+    workers: int | None,
     model: nn.Module,
-    images: ImageSet,
-    limit: int | None = None,
-    *,
-    method: str | MapFunction = "smdl",
-    metrics: Sequence[str] | None = None,
-    target: str = "predicted",
-    regions: Regions = "grid",
-    grid: int | None = None,
-    fill: Fill = "black",
-    threshold: float = THRESHOLD,
-    early_stop: bool = False,
-    lenient_pointing: bool = False,
-    search: str = "exact",
-    precision: str = "auto",
-    chunk: int | None = None,
-    cache: str | Path | None = None,
-    shard: bool = False,
-    workers: int | None = None,
-    **options: Any,
-) -> pd.DataFrame:
-    """Score a model's explanations on a split, or on `limit` images spread over its classes. See docs/api.md.
+) -> dict[int, Rows]:
+    """The rows of these parts, or in a spawned process of its share of them."""
+    mine, done = parallel.my_share(list(todo)) if parallel.spawned() else list(todo), {}
+    with inference(model, explainer.precision, chunk) as net, own_random_state(device=net.device):
+        batches = zip(mine, load_batches(net.model, [todo[i] for i in mine], workers), strict=True)
+        for i, batch in progress(batches, f"evaluating {explainer.name if measured.groups else 'accuracy'}", len(mine)):
+            done[i] = _rows(net, todo[i], batch, explainer, measured, target)
+            store.write(todo[i], done[i])
+    return done
 
-    `metrics=()` gives the predictions alone. With a `cache` folder, each finished batch is stored there and reused
-    for the same weights, images and settings. With `shard`, every process of a torchrun job must make this call;
-    each does a share and gets all the rows.
-    """
-    if metrics is None:
-        metrics = ("overlap", "boxes") if early_stop else METRICS[:3]
-    metrics = [metrics] if isinstance(metrics, str) else list(metrics)
-    check_method(method, options)
-    precision = precision_for(model, method, precision)
-    for name in metrics:
-        check_choice("metric group", name, METRICS)
-    check_choice("search", search, SEARCHES)
-    check_range("threshold", threshold, 0, 1)
-    _check_split(images, target)
-    if early_stop and (method != "smdl" or "faithfulness" in metrics):
-        raise ValueError("early_stop=True is for the search, and leaves no whole curve for Insertion and Deletion.")
-    if cache and (callable(method) or not isinstance(regions, str) or not isinstance(fill, str)):
-        raise ValueError("cache= cannot tell when your own explainer, label map or fill has changed. Leave it out.")
 
-    images = images.spread(limit)
-    scorer = Scorer(method, metrics, regions, grid, fill, threshold, search, early_stop, lenient_pointing, options)
-    resolved = resolve_precision(model, precision)
-    searched = search + ", early stop" * early_stop
-    settings = {name: value for name, value in vars(scorer).items() if name not in ("search", "early_stop")}
-    folder = cache and Path(cache).expanduser() / digest(
-        VERSION, model_digest(model), settings, target, searched, resolved
-    )
-    with inference(model, precision, chunk) as net, own_random_state(device=net.device):
-        size = CPU_BATCH if net.device.type == "cpu" else GPU_BATCH
-        parts: Sequence[ImageSet] = [images[start : start + size] for start in range(0, len(images), size)]
-        parts = parallel.my_share(parts) if shard else parts
-        files = [folder / f"{part.fingerprint()}.json" if folder else None for part in parts]
-        done = [read_json(file) if file and file.exists() else None for file in files]
-        todo = [i for i, rows in enumerate(done) if rows is None]
-        batches = zip(todo, load_batches(net.model, [parts[i] for i in todo], workers), strict=True)
-        for i, batch in progress(batches, f"evaluating {method_name(method) if metrics else 'accuracy'}", len(todo)):
-            done[i] = _rows(net, parts[i], batch, scorer, target)
-            if file := files[i]:
-                write_json(file, done[i])
-
-    frame = pd.DataFrame([row for rows in (parallel.collect(done) if shard else done) for row in rows or ()])
-    if (bare := frame.label == UNLABELLED).any():
-        frame = frame.assign(
-            label=frame.label.astype("Int64").mask(bare), correct=frame.correct.astype("boolean").mask(bare)
-        )
-    return frame.assign(
-        method=method_name(method) if metrics else "none",
-        search=searched if method == "smdl" and metrics else "none",
-        precision=resolved,
-    )
+def _rows(net: Classifier, part: ImageSet, batch: Batch, explainer: Explainer, measured: Metrics, target: str) -> Rows:
+    outputs = output_indices(net.model, part.classes, net.outputs(batch.images))
+    labels = batch.labels.new_tensor([*outputs, UNLABELLED])[batch.labels]
+    logits, columns = measured(net, explainer, batch, labels if target == "true" else None)
+    probability, predicted = net.probabilities(logits).amax(1), logits.argmax(1)
+    basics = {"label": labels, "predicted": predicted, "correct": predicted == labels, "probability": probability}
+    names = [record.name for record in part.records]
+    return pd.DataFrame({"image": names, **{k: v.tolist() for k, v in basics.items()}, **columns}).to_dict("records")

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 
 import subreg_lib as sr
@@ -31,3 +33,9 @@ def start(config):
 @pytest.fixture(scope="session")
 def baseline(start, data):
     return sr.train(start, data, "baseline", sr.Config.from_profile("smoke", "baseline", precision="float32"))
+
+
+@pytest.fixture(scope="session")
+def precise(baseline):
+    """The baseline in float64, for tests that compare two searches: in float32 a near tie could go either way."""
+    return copy.deepcopy(baseline).double()

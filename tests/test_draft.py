@@ -29,7 +29,7 @@ def blobs(seed, count, size=32):
 def estimates(model, images, regions, seed=0):
     """For a random view of each image: its Views, keep, candidates, and the drafted change in class 0's margin."""
     with inference(model, "auto") as net:
-        views = Views(net, images, regions, 0.0)
+        views = Views(net, images, torch.zeros(len(images), dtype=torch.long), regions, 0.0)
         generator = torch.Generator().manual_seed(seed)
         keep, candidates = (torch.rand(views.pixels.shape, generator=generator) < chance for chance in (0.5, 0.7))
         candidates &= views.pixels > 0
@@ -92,24 +92,24 @@ def test_every_reported_score_is_a_real_forward_pass(weights, regions):
 def test_with_everything_verified_and_no_look_ahead_it_is_the_exact_search(monkeypatch):
     for name, value in {"SHORTLIST": 16, "TOLERANCE": -100, "MINOR": 0, "LOOK_AHEAD": (0, 0)}.items():
         monkeypatch.setattr(picking, name, value)
-    model, images = toys.vit(), toys.pictures(3)
-    exact, drafted = (sr.explain(model, images, search=search, **FLOAT32) for search in ("exact", "draft"))
+    model, images = toys.vit().double(), toys.pictures(3)
+    exact, drafted = (sr.explain(model, images, search=search) for search in ("exact", "draft"))
     assert [e.order.tolist() for e in drafted] == [e.order.tolist() for e in exact]
 
 
 def test_estimates_that_prove_wrong_bring_in_the_long_list(monkeypatch):
     """The draft claims a wide lead for regions 0, 1 and 2, and is tested on those."""
-    claimed = torch.tensor([3.0, 2, 1, 0.5] + [0] * 12)
+    claimed = torch.tensor([3.0, 2, 1, 0.5] + [0] * 12).double()
     monkeypatch.setattr(Draft, "gains", lambda self, image, keep, *_: (self.views.logits(image, keep), claimed[None]))
-    model, image, first = toys.vit(), toys.pictures(1), []
+    model, image, first = toys.vit().double(), toys.pictures(1), []
     run = picking.Step.run
     monkeypatch.setattr(picking.Step, "run", lambda self, wanted: first.append(wanted[0, 0]) or run(self, wanted))
-    sr.explain(model, image, search="draft", **FLOAT32)
+    sr.explain(model, image, search="draft")
     assert [wanted.nonzero().flatten().tolist() for wanted in first[:2]] == [[0, 1, 2], [0, 1, 2, 3]]
 
 
 def test_it_is_nearly_as_good_as_greedy_with_far_fewer_passes(monkeypatch):
-    model, images, passes = toys.vit(img_size=48), toys.pictures(8, (48, 48)), []
+    model, images, passes = toys.vit(img_size=48).double(), toys.pictures(8, (48, 48)), []
     embed = Views.tokens
     monkeypatch.setattr(
         Views, "tokens", lambda self, image, keep: passes.append(len(image)) or embed(self, image, keep)
@@ -117,7 +117,7 @@ def test_it_is_nearly_as_good_as_greedy_with_far_fewer_passes(monkeypatch):
     found = {}
     for search in ("exact", "draft"):
         passes.clear()
-        explanations = sr.explain(model, images, grid=6, search=search, **FLOAT32)
+        explanations = sr.explain(model, images, grid=6, search=search)
         found[search] = np.mean([e.insertion - e.deletion for e in explanations]), sum(passes)
     assert found["draft"][0] > 0.95 * found["exact"][0] > 0.3
     assert found["draft"][1] < found["exact"][1] / 4
@@ -178,13 +178,15 @@ def test_the_loss_is_the_transcriptions_along_the_drafted_path(monkeypatch):
     torch.testing.assert_close(toys.gradient(actual, model), toys.gradient(expected, model))
 
 
-def test_evaluate_drafts_stops_early_and_says_so(baseline, data, tmp_path):
-    options = {"limit": 4, "threshold": 0.3, "cache": tmp_path, **FLOAT32}
+def test_evaluate_drafts_stops_early_and_says_so(precise, data, tmp_path):
+    baseline, options = precise, {"limit": 4, "threshold": 0.3, "cache": tmp_path}
     exact, whole = (sr.evaluate(baseline, data.test, search=search, **options) for search in ("exact", "draft"))
     short = sr.evaluate(baseline, data.test, early_stop=True, **options)
     assert [rows.search[0] for rows in (exact, whole, short)] == ["exact", "draft", "exact, early stop"]
     images = sr.load_batch(baseline, data.test.spread(4)).images
-    assert whole.insertion.tolist() == pytest.approx([e.insertion for e in sr.explain(baseline, images, **DRAFT)])
+    assert whole.insertion.tolist() == pytest.approx(
+        [e.insertion for e in sr.explain(baseline, images, search="draft")]
+    )
     assert not {"insertion", "quarter_iou"} & set(short)
     assert short[["flip_iou", "area", "pointing_game"]].equals(exact[["flip_iou", "area", "pointing_game"]])
     with pytest.raises(ValueError, match="no whole curve"):

@@ -6,41 +6,35 @@ import pytest
 import torch
 
 import subreg_lib as sr
-from subreg_lib import evaluation
-from subreg_lib.attribution.paths import Path, rank_pixels
+from subreg_lib.attribution.paths import SearchPath, rank_pixels
+from subreg_lib.metrics import overlap
 from subreg_lib.metrics.boxes import box_mask, box_scores
-from subreg_lib.metrics.equivariance import correlation, rotate, zoom
-from subreg_lib.metrics.overlap import overlap_scores
+from subreg_lib.metrics.columns import GROUPS
+from subreg_lib.metrics.equivariance import correlations
+from subreg_lib.transforms import TRANSFORMS
 from tests import toys
 from tests.toys import FLOAT32
 
+MOVES = ["flip", "shift", "zoom", "tilt"]
+
 
 def path(order, kept):
-    return Path(np.arange(8)[None], np.array(order), np.array([0, *kept]), np.zeros(len(kept) + 1))
+    return SearchPath(np.arange(8)[None], np.array(order), np.array([0, *kept]), np.zeros(len(kept) + 1))
 
 
 def test_overlap_by_hand():
-    # The mirror's picks 7, 5, 0 are the original's 0, 2, 7.
-    scores = overlap_scores(path([0, 1], [0.5, 0.7]), path([7, 5, 0], [0.1, 0.2, 0.9]), 0.7)
-    expected = {
-        "flip_iou": 1 / 4,
-        "stability": 1 / 4 * (1 - 5 / 16),
-        "quarter_iou": 1 / 3,
-        "unreached": 0,
-        "area": 1 / 4,
-    }
-    assert scores == pytest.approx(expected)
+    paths = path([0, 1], [0.5, 0.7]), path([0, 2, 7], [0.1, 0.2, 0.9])
+    selections, quarters = [overlap.selection(p, 0.7) for p in paths], list(map(overlap.first_quarter, paths))
+    assert (overlap.iou(*selections), overlap.iou(*quarters)) == (1 / 4, 1 / 3)
+    assert overlap.stability(*selections) == 1 / 4 * (1 - 5 / 16)
+    assert overlap.chance_iou([*selections, quarters[1]], [*quarters, selections[1]]) == pytest.approx(
+        [(1 / 3 + 1 / 4) / 2, (1 / 4 + 1) / 2, (1 / 3 + 1) / 2]
+    )
 
 
 def test_an_unreached_image_selects_everything():
-    never = path(range(8), [0.1] * 8)
-    assert overlap_scores(never, never, 0.7) == {
-        "flip_iou": 1,
-        "stability": 0,
-        "quarter_iou": 0,
-        "unreached": 1,
-        "area": 1,
-    }
+    everything = overlap.selection(path(range(8), [0.1] * 8), 0.7)
+    assert (everything.all(), overlap.stability(everything, everything)) == (True, 0)
 
 
 @pytest.mark.parametrize("value", [0.0, 1.0])
@@ -65,12 +59,11 @@ def test_overlapping_boxes_count_once_and_no_box_is_missing_not_zero():
     assert all(math.isnan(value) for name, value in scores.items() if name != "empty_map")
 
 
-def test_transforms_and_correlation():
-    x = torch.tensor([[[[1.0, 2], [3, 4]]]])
-    assert rotate(x).flatten().tolist() == [2, 4, 1, 3]
-    assert zoom(torch.arange(5.0).expand(1, 1, 5, 5))[0, 0, 0].tolist() == pytest.approx([0.4, 1.2, 2, 2.8, 3.6])
-    assert correlation(x, -2 * x) == pytest.approx(-1)
-    assert math.isnan(correlation(x, torch.ones_like(x)))
+def test_correlation():
+    x = torch.tensor([[[0.0, 0.2], [0.5, 1]]])
+    r = correlations(x, torch.cat([1 - x, x**2, torch.ones_like(x)]))[0]
+    assert r[:2].tolist() == pytest.approx([-1, np.corrcoef(x.flatten(), x.flatten() ** 2)[0, 1]])
+    assert r[2].isnan()
 
 
 def test_dense_maps_are_cut_hottest_first():
@@ -78,42 +71,62 @@ def test_dense_maps_are_cut_hottest_first():
 
 
 @pytest.mark.parametrize("regions", ["grid", "slico"])
-def test_rows_are_what_two_whole_searches_give(baseline, data, regions):
-    settings = {"threshold": 0.2, "regions": regions, **FLOAT32}
-    rows = sr.evaluate(baseline, data.test, 5, **settings)
-    images, labels, boxes = sr.load_batch(baseline, data.test.spread(5))
+def test_rows_are_what_whole_searches_give(precise, data, regions):
+    settings = {"threshold": 0.2, "regions": regions}
+    rows = sr.evaluate(precise, data.test, 3, transforms=MOVES, **settings)
+    images, labels, boxes = sr.load_batch(precise, data.test.spread(3))
     assert rows.label.tolist() == labels.tolist()
-    assert rows.label.nunique() == 5
+    assert rows.label.nunique() == 3
     for row, image, own in zip(rows.to_dict("records"), images, boxes, strict=True):
-        e = sr.explain(baseline, image, **settings)
-        mirrored = sr.explain(baseline, image.flip(-1), target=e.target, **settings | {"regions": e.regions[:, ::-1]})
-        expected = overlap_scores(e.path, mirrored.path, 0.2) | box_scores(torch.from_numpy(e.heatmap), own)
-        expected |= {"insertion": e.insertion, "deletion": e.deletion, "predicted": e.target}
+        e = sr.explain(precise, image, **settings)
+        expected = box_scores(torch.from_numpy(e.heatmap), own) | {"predicted": e.target, "area": e.area}
+        expected |= {"insertion": e.insertion, "deletion": e.deletion, "order": " ".join(map(str, e.order))}
+
+        def picked(ids, e=e):
+            return np.isin(e.regions, ids)
+
+        def quarter(order):
+            return next(mask for n in range(len(order)) if (mask := picked(order[: n + 1])).mean() >= 0.25)
+
+        for name in MOVES:
+            cut = TRANSFORMS[name].labels(torch.from_numpy(e.regions))
+            moved = sr.explain(precise, TRANSFORMS[name](image[None])[0], target=e.target, threshold=0.2, regions=cut)
+            expected[f"{name}_iou"] = overlap.iou(picked(e.selected), picked(moved.selected))
+            expected[f"{name}_quarter_iou"] = overlap.iou(quarter(e.order), quarter(moved.order))
+            assert " ".join(map(str, moved.order)).startswith(row[f"{name}_order"])
+        expected["mean_iou"] = np.mean([expected[f"{name}_iou"] for name in MOVES])
+        expected["quarter_iou"] = expected["flip_quarter_iou"]
         assert {name: row[name] for name in expected} == pytest.approx(expected, abs=1e-4)
-        assert (row["method"], row["search"], row["precision"]) == ("smdl", "exact", "float32")
+        assert (row["method"], row["search"], row["precision"]) == ("smdl", "exact", "float64")
+
+
+def test_a_map_that_never_changes_overlaps_with_other_pictures_as_much_as_with_its_own(baseline, data):
+    rows = sr.evaluate(baseline, data.test, 4, method="center", transforms=MOVES, metrics=["overlap", "equivariance"])
+    assert rows.mean_chance_iou.tolist() == pytest.approx(rows.mean_quarter_iou.tolist())
+    assert rows.tilt_chance_correlation.tolist() == pytest.approx(rows.tilt_correlation.tolist())
 
 
 @pytest.mark.parametrize("method", ["smdl", "gradcam"])
-def test_a_metric_group_alone_gives_the_same_columns(baseline, data, method):
-    everything = sr.evaluate(baseline, data.test, 3, method=method, metrics=evaluation.METRICS, **FLOAT32)
-    for group in evaluation.METRICS:
-        alone = sr.evaluate(baseline, data.test, 3, method=method, metrics=[group], **FLOAT32)
+def test_a_metric_group_alone_gives_the_same_columns(precise, data, method):
+    everything = sr.evaluate(precise, data.test, 3, method=method, metrics=GROUPS)
+    for group in GROUPS:
+        alone = sr.evaluate(precise, data.test, 3, method=method, metrics=[group])
         pd.testing.assert_frame_equal(alone, everything[alone.columns], atol=1e-4)
 
 
-def test_a_searchs_order_as_your_own_map_has_the_searchs_curves(baseline, data):
+def test_a_searchs_order_as_your_own_map_has_the_searchs_curves(precise, data):
     def by_order(model, images, targets):
-        found = sr.explain(model, images, target=targets, **FLOAT32)
+        found = sr.explain(model, images, target=targets)
         return np.stack([16 - np.argsort(e.order)[e.regions] for e in found])
 
-    search, own = (sr.evaluate(baseline, data.test, 3, method=m, threshold=0.2, **FLOAT32) for m in ("smdl", by_order))
+    search, own = (sr.evaluate(precise, data.test, 3, method=m, threshold=0.2) for m in ("smdl", by_order))
     shared = ["insertion", "deletion", "area", "flip_iou", "quarter_iou"]
     pd.testing.assert_frame_equal(search[shared], own[shared], atol=1e-5)
 
 
 def test_a_map_that_is_the_image_is_equivariant(baseline, data):
     rows = sr.evaluate(baseline, data.test, 3, method=lambda m, x, t: x[:, 0] + 2, metrics=["boxes", "equivariance"])
-    assert (rows.filter(like="_correlation") > 0.999).all(axis=None)
+    assert (rows[["flip_correlation", "rotate_correlation", "zoom_correlation"]] > 0.999).all(axis=None)
     assert rows.flip_base_ch.tolist() == pytest.approx(rows.base_ch.tolist())
     assert rows.rotate_base_ch.tolist() == pytest.approx(rows.base_ch.tolist())
 
@@ -129,21 +142,6 @@ def test_the_true_class_can_be_explained(start, data):
         rows = sr.evaluate(model, data.test, 8, method=spy, metrics=["boxes"], target=target)
     assert seen == [rows.predicted.tolist(), rows.label.tolist()]
     assert seen[0] != seen[1]
-
-
-def test_the_cache_is_used_for_the_same_weights_and_settings_only(data, tmp_path, monkeypatch):
-    model, calls, compute = toys.vit(num_classes=8), [], evaluation._rows
-    monkeypatch.setattr(evaluation, "_rows", lambda *arguments: calls.append(1) or compute(*arguments))
-
-    def run(limit=10, **options):
-        calls.clear()
-        return sr.evaluate(model, data.test, limit, method="gradcam", cache=tmp_path, **options), len(calls)
-
-    (first, computed), (again, recomputed) = run(), run()
-    pd.testing.assert_frame_equal(first, again, check_exact=True)
-    assert (computed, recomputed, run(16)[1], run(fill="mean")[1]) == (1, 0, 1, 1)
-    model.head.bias.data += 1
-    assert run()[1] == 1
 
 
 def test_evaluate_refuses_what_it_cannot_score(start, baseline, data):

@@ -50,7 +50,6 @@ ENDINGS = {
 }
 
 
-@pytest.mark.skip("until the search reads logits through as_logits")
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_a_last_softmax_or_sigmoid_gives_the_logits_answer(ending):
     outputs, wrap = ENDINGS[ending]
@@ -99,7 +98,6 @@ def test_one_logit_has_pytorch_grad_cams_binary_maps(target, method):
     assert_same(heat(model, images, method, target=target), expected)
 
 
-@pytest.mark.skip("until the search reads logits through as_logits")
 @pytest.mark.parametrize("search", ["exact", "draft"])
 def test_one_logit_is_searched_as_two_classes(search):
     model, twin, image = toys.vit(num_classes=1).double(), toys.vit(num_classes=2).double(), toys.pictures(1)[0]

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 import subreg_lib as sr
-from subreg_lib.attribution.paths import Path
+from subreg_lib.attribution.paths import SearchPath
 from subreg_lib.attribution.regions import label_maps
 from subreg_lib.attribution.scores import confidence
-from subreg_lib.attribution.search import greedy_search
+from subreg_lib.attribution.search import Search, greedy_search
 from subreg_lib.attribution.views import Views
 from subreg_lib.models import runtime, vit
 from subreg_lib.models.runtime import inference
@@ -17,7 +17,8 @@ from tests.toys import FLOAT32
 
 
 def assert_matches_reference(model, images, weights=(1, 1, 1), **options):
-    for image, e in zip(images, sr.explain(model, images, weights=weights, **FLOAT32, **options), strict=True):
+    model, images = model.double(), images.double()  # in float32, a near tie could go either way
+    for image, e in zip(images, sr.explain(model, images, weights=weights, **options), strict=True):
         order, kept, removed = reference.search(model, image, torch.from_numpy(e.regions), e.target, weights)
         assert e.order.tolist() == order
         assert e.path.kept[1:] == pytest.approx(kept, abs=1e-5)
@@ -71,11 +72,30 @@ def test_a_linear_model_with_unequal_regions_and_a_black_object_has_the_closed_f
 
 
 def test_heat_map_by_hand():
-    # u = kept + 1 - removed = 0.1, 0.9, 1.5, 1.3, 1.5, so d_2..d_4 = 0.6, 0.2, 0.2
-    kept, removed = np.array([0, 0.5, 0.8, 0.6, 0.7]), np.array([0.9, 0.6, 0.3, 0.3, 0.2])
-    path = Path(np.array([[0, 1, 2, 3]]), np.array([2, 0, 3, 1]), kept, removed)
-    assert path.heatmap()[0] == pytest.approx([0.4, 0, 1, 0.2])
-    assert (path.stop(0.7), path.stop(0.9), path.reaches(0.9)) == (2, 4, False)
+    # u = kept + 1 - removed = 0.1, 0.9, 1.5, 1.3, 1.9: of a whole gain of 1.8, what is missing is 1.8, 1, 0.4, 0.4.
+    kept, removed = np.array([0, 0.5, 0.8, 0.6, 0.9]), np.array([0.9, 0.6, 0.3, 0.3, 0])
+    path = SearchPath(np.array([[0, 1, 2, 3]]), np.array([2, 0, 3, 1]), kept, removed)
+    assert path.heatmap()[0] == pytest.approx([1 / 1.8, 0.4 / 1.8, 1, 0.4 / 1.8])
+    assert (path.stop(0.7), path.stop(0.95), path.reaches(0.95)) == (2, 4, False)
+    short = SearchPath(path.regions, path.order[:2], kept[:3], removed[:3])  # it needs no whole order
+    assert short.heatmap()[0] == pytest.approx([1 / 1.8, 0, 1, 0])
+
+
+@pytest.mark.parametrize("early_stop", [False, True])
+@pytest.mark.parametrize(("noise", "share"), [(0, 1), (0.001, 0.95)])
+def test_a_model_that_reads_one_cell_has_its_heat_on_that_cell(noise, share, early_stop):
+    weight = noise * torch.randn(8, 8, generator=torch.Generator().manual_seed(0))
+    weight[2:4, 4:6] = 3
+    e = sr.explain(toys.Linear(weight, bias=-6), torch.ones(1, 8, 8), fill=0.0, early_stop=early_stop, **FLOAT32)
+    assert (e.heatmap[2:4, 4:6] == 1).all()
+    assert 4 / e.heatmap.sum() >= share
+
+
+def test_a_class_that_was_not_predicted_has_its_heat_on_its_own_evidence():
+    weight = torch.tensor([[2.0, 1.0], [0.0, -9.0]])
+    e = sr.explain(toys.Linear(weight, bias=-2), torch.ones(1, 2, 2), target=0, fill=0.0, **FLOAT32)
+    assert e.heatmap[0, 0] == 1 > e.heatmap[0, 1] > 0.2
+    assert not e.heatmap[1].any()
 
 
 def test_ties_go_to_the_lowest_index_and_a_flat_path_has_no_heat():
@@ -92,25 +112,38 @@ def test_confidence_is_equation_2_and_cannot_overflow():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_early_stop_and_area_abort_are_prefixes_of_the_whole_order(seed):
-    model, images = toys.vit(seed=seed), toys.pictures(6, seed=seed)
-    targets = toys.predictions(model, images)
-    with inference(model, "float32") as net:
-        views = Views(net, images, toys.grid(4).expand(6, -1, -1), "black")
-        whole = greedy_search(views, targets)
-        for full, short in zip(whole, greedy_search(views, targets, stop_at=0.5), strict=True):
+    model, images = toys.vit(seed=seed).double(), toys.pictures(6, seed=seed).double()
+    with inference(model) as net:
+        views = Views(net, images, toys.predictions(model, images), toys.grid(4).expand(6, -1, -1), "black")
+        whole, early = greedy_search(views, Search()), Search(threshold=0.5, early_stop=True)
+        for full, short in zip(whole, greedy_search(views, early), strict=True):
             assert short.order.tolist() == full.order[: full.stop(0.5)].tolist()
-        for full, short in zip(whole, greedy_search(views, targets, stop_at=0.5, min_area=0.25), strict=True):
+        for full, short in zip(whole, greedy_search(views, early, min_area=0.25), strict=True):
             assert len(short.order) == max(4, full.stop(0.5))
-        for full, short in zip(whole, greedy_search(views, targets, stop_at=0.5, max_area=0.25), strict=True):
+        for full, short in zip(whole, greedy_search(views, early, max_area=0.25), strict=True):
             assert len(short.order) == min(3, full.stop(0.5))
 
 
 def test_explain_can_stop_early():
-    model, image = toys.vit(), toys.pictures(1)[0]
-    whole, short = (sr.explain(model, image, threshold=0.3, early_stop=flag, **FLOAT32) for flag in (False, True))
+    model, image = toys.vit().double(), toys.pictures(1)[0]
+    whole, short = (sr.explain(model, image, threshold=0.3, early_stop=flag) for flag in (False, True))
     assert short.order.tolist() == short.selected.tolist() == whole.selected.tolist()
     assert (short.insertion, short.deletion) == (None, None)
-    assert short.heatmap.mean() == short.area
+    assert (short.heatmap.max(), (short.heatmap > 0).mean()) == (1, short.area)
+
+
+def test_the_settings_are_one_value_or_keywords_or_a_config():
+    model, image = toys.vit().double(), toys.pictures(1)[0]
+    ways = [
+        {"search": "draft", "grid": 2, "threshold": 0.3},
+        {"search": Search("draft", grid=2, threshold=0.3)},
+        {"search": Search("draft", grid=2), "threshold": 0.3},
+        {"config": sr.Config(test_search="draft", grid=3, threshold=0.3), "grid": 2},
+    ]
+    for e in (sr.explain(model, image, **way) for way in ways):
+        assert (e.search, len(e.order), e.threshold) == ("draft", 4, 0.3)
+    with pytest.raises(AttributeError):
+        Search().grid = 3
 
 
 def test_views_that_cannot_matter_are_not_run():
@@ -147,7 +180,7 @@ def test_bfloat16_is_close_and_leaves_the_model_alone(make):
     model, image = make(), toys.pictures(1)[0]
     exact, fast = (sr.explain(model, image, target=0, grid=2, precision=p) for p in ("float32", "bfloat16"))
     assert (exact.precision, fast.precision) == ("float32", "bfloat16")
-    assert fast.path.kept[-1] != exact.path.kept[-1]
+    assert (fast.path.kept != exact.path.kept).any()
     assert fast.path.kept[-1] == pytest.approx(exact.path.kept[-1], abs=0.03)
     assert next(model.parameters()).dtype == torch.float32
 

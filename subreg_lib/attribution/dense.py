@@ -1,6 +1,5 @@
 """The table of dense explainers, and their maps at the input's size."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -8,8 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from subreg_lib.attribution import attention, cam
-from subreg_lib.checks import check_choice
-from subreg_lib.models.runtime import Classifier, check_finite, placement, resolve_precision
+from subreg_lib.models.runtime import Classifier, check_finite, placement
 from subreg_lib.shapes import Images, Labels, Logits, Maps
 
 # Your own explainer: (model, images, targets) -> maps of any size.
@@ -37,24 +35,6 @@ EXPLAINERS: dict[str, tuple[Callable[..., tuple[Maps, Logits]], Callable[[Maps],
     "uniform": (uniform, cam.peak_to_one),
     "center": (center, cam.peak_to_one),
 }
-
-
-def check_method(method: str | MapFunction, options: dict[str, Any]) -> None:
-    allowed: list[str] = []
-    if not callable(method):
-        check_choice("method", method, ["smdl", *EXPLAINERS])
-        if method in EXPLAINERS:
-            allowed = list(inspect.signature(EXPLAINERS[method][0]).parameters)[3:]
-    for name in options.keys() - set(allowed):
-        raise ValueError(
-            f"Unknown option {name!r} for method {method!r}, whose own are: {', '.join(allowed) or 'none'}."
-        )
-
-
-def precision_for(model: Any, method: str | MapFunction, precision: str) -> str:
-    """Grad-CAM++ divides by a sum that nearly cancels: in 16 bits its maps are noise, so "auto" avoids them."""
-    fragile = method == "gradcam++" and precision == "auto" and resolve_precision(model, precision) != "float64"
-    return "float32" if fragile else precision
 
 
 def _own(function: MapFunction) -> Callable[..., tuple[Maps, Logits]]:

@@ -15,7 +15,7 @@ from torch import Tensor
 from subreg_lib.attribution.views import Views
 from subreg_lib.models import vit
 from subreg_lib.models.runtime import Classifier, at_least_float32
-from subreg_lib.shapes import Heads, Keep, Logits, Scores, Tokens
+from subreg_lib.shapes import Heads, Keep, Labels, Logits, Scores, Tokens
 
 MAX_REGIONS_A_PATCH = 16  # on average; memory grows with its square
 SKIPPED_DEPTH = 1 / 4  # the first blocks' gradients are too noisy to help
@@ -83,7 +83,7 @@ class Draft:
         self, image: Tensor, keep: Keep, candidates: Keep, score: Callable[[Logits], Scores]
     ) -> tuple[Logits, Tensor]:
         """The views' real logits, and (view, region) estimates of how `score` changes when a candidate is toggled."""
-        logits, attention, gradients, last = self._run(self.views.tokens(image, keep), score)
+        logits, attention, gradients, last = self._run(self.views.tokens(image, keep), self.views.targets[image], score)
 
         # A slot is one patch of one candidate. All of a view's slots go through the blocks as one sequence.
         columns = _true_first(candidates)
@@ -118,9 +118,11 @@ class Draft:
             gains += (((x - last[at]) * gradients[-1][at]).sum(2, keepdim=True) * owner).sum(1)
         return logits, torch.zeros_like(keep, dtype=gains.dtype).scatter(1, columns, gains)
 
-    def _run(self, x: Tokens, score: Callable[[Logits], Scores]) -> tuple[Logits, list[_Attention], list[Any], Tokens]:
+    def _run(
+        self, x: Tokens, targets: Labels, score: Callable[[Logits], Scores]
+    ) -> tuple[Logits, list[_Attention], list[Any], Tokens]:
         """A real pass: logits, each block's attention, the score's gradients there and at the last output, and that."""
-        blocks, attention = vit.blocks(self.model), []
+        net, blocks, attention = self.views.net, vit.blocks(self.model), []
         skipped = int(SKIPPED_DEPTH * len(blocks))
         with torch.no_grad():
             for layer in self.model.blocks:
@@ -136,7 +138,7 @@ class Draft:
                     output.requires_grad_()
                 attention.append(_Attention(q, k, v, output))
                 x = last = vit.after_attention(layer, x, output)
-            logits = at_least_float32(self.model.forward_head(self.model.norm(x)))
+            logits = net.for_targets(net.as_logits(self.model.forward_head(self.model.norm(x))), targets)
             gradients = torch.autograd.grad(score(logits).sum(), [*(a.output for a in attention[skipped:]), last])
         return logits.detach(), attention, [*[None] * skipped, *gradients], last
 

@@ -8,14 +8,13 @@ from numpy.typing import NDArray
 
 from subreg_lib.attribution.scores import consistency
 from subreg_lib.attribution.views import Views
-from subreg_lib.shapes import LabelMaps, Labels, Maps
+from subreg_lib.shapes import LabelMaps, Maps
 
-THRESHOLD = 0.7  # paper A's tau_cons
-SELECTED = 3 / 16  # about the share of its regions that a search picks to get there, on a fine-tuned model
+SELECTED = 3 / 16  # about the share of its regions that a search selects, on a fine-tuned model
 
 
 @dataclass(frozen=True)
-class Path:
+class SearchPath:
     """Entry j of a curve is its value after j picks. A search that stopped early has only the first picks."""
 
     regions: NDArray[np.int64]  # (height, width), ids from 0
@@ -25,7 +24,7 @@ class Path:
 
     @property
     def area(self) -> NDArray[np.float64]:
-        pixels = np.bincount(self.regions.ravel())[self.order]
+        pixels = np.bincount(self.regions.ravel(), minlength=self.order.max(initial=0) + 1)[self.order]
         return np.concatenate([[0], pixels.cumsum()]) / self.regions.size
 
     def reaches(self, threshold: float) -> bool:
@@ -39,11 +38,15 @@ class Path:
         return np.isin(self.regions, self.order[:picks])
 
     def heatmap(self) -> NDArray[np.float32]:
-        """Each pick gets the share of the change in consistency + collaboration that comes after it."""
-        change = np.abs(np.diff(self.kept + 1 - self.removed))[1:]  # d_2 ... d_n
-        later = np.append(change[::-1].cumsum()[::-1], 0)
-        heat = np.empty(len(self.order), np.float32)
-        heat[self.order] = later / (later[0] or 1)
+        """Pick j gets the share of the whole gain that was still missing: (u* - u_(j-1)) / (u* - u_0).
+
+        u_j is the best consistency + collaboration within j picks. u* is the whole image's, or the path's best if
+        that is higher. So the first pick has 1, and a region that suffices leaves no heat for the rest.
+        """
+        best = np.maximum.accumulate(self.kept + 1 - self.removed)
+        missing = max(self.removed[0] + 1 - self.kept[0], best[-1]) - best[:-1]
+        heat = np.zeros(self.regions.max() + 1, np.float32)
+        heat[self.order] = missing / (missing[0] or 1)
         return heat[self.regions]
 
     def insertion(self) -> float:
@@ -59,17 +62,16 @@ def rank_pixels(maps: Maps, steps: int) -> LabelMaps:
     return (rank * steps // rank.shape[1]).view_as(maps)
 
 
-def trace(views: Views, targets: Labels, *, deletion: bool = True) -> list[Path]:
+def trace(views: Views, *, deletion: bool = True) -> list[SearchPath]:
     """The paths that take the regions in the order of their ids."""
-    batch, steps = views.pixels.shape
-    image = torch.arange(batch, device=targets.device).repeat_interleave(steps + 1)
-    keep = torch.ones(steps + 1, steps, dtype=torch.bool, device=targets.device).tril(-1).repeat(batch, 1)
+    (batch, steps), device = views.pixels.shape, views.pixels.device
+    image = torch.arange(batch, device=device).repeat_interleave(steps + 1)
+    keep = torch.ones(steps + 1, steps, dtype=torch.bool, device=device).tril(-1).repeat(batch, 1)
 
     def curves(keep: torch.Tensor) -> NDArray[np.float64]:
-        return consistency(views.logits(image, keep), targets[image]).view(batch, -1).cpu().double().numpy()
+        return consistency(views.logits(image, keep), views.targets[image]).view(batch, -1).cpu().double().numpy()
 
     kept = curves(keep)
     removed = curves(~keep) if deletion else np.full_like(kept, np.nan)
-    return [
-        Path(r, np.arange(steps), *both) for r, *both in zip(views.regions.cpu().numpy(), kept, removed, strict=True)
-    ]
+    each = zip(views.regions.cpu().numpy(), kept, removed, strict=True)
+    return [SearchPath(regions, np.arange(steps), *both) for regions, *both in each]

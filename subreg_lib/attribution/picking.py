@@ -15,13 +15,11 @@ from subreg_lib.shapes import Keep, Labels, Logits, Scores, Sides
 
 KEPT, REMOVED = 0, 1  # the two sides of a candidate: the subset shown alone, and the subset hidden
 
-# How a drafted search spends its passes. The first three are in units of a score.
-TOLERANCE = 0.012  # a doubt smaller than this is not worth a real pass
-SURPRISE = 0.12  # if the shortlist's estimates were off by amounts this different, the long list is run too
-DRIFT = 0.015  # draft again once the gains' spread, times the picks since the last draft, exceeds this
-MAX_AGE = 4  # ... or after this many picks
-MINOR = 1 / 4  # a side with less than this share of the other's doubt is left to its estimates
-SHORTLIST, LONG_LIST = 3, 12  # the long one is at most a quarter of the regions
+# How a drafted search spends its passes; DraftPicker's methods give each its formula. These three are scores:
+TOLERANCE, SURPRISE, DRIFT = 0.012, 0.12, 0.015
+MAX_AGE = 4  # picks that one draft may serve
+MINOR = 1 / 4
+SHORTLIST, LONG_LIST = 3, 12
 LOOK_AHEAD = (0.15, 0.1)  # weights of log consistency and log collaboration
 
 
@@ -41,8 +39,8 @@ def _or(values: Tensor, fallback: Tensor) -> Tensor:
 class Step:
     """The candidates' real results, in (side, image, region) tables that are NaN until a view has been run."""
 
-    def __init__(self, views: Views, targets: Labels, chosen: Keep, weigh: Callable[..., Scores]) -> None:
-        self.views, self.targets, self.chosen, self.weigh = views, targets, chosen, weigh
+    def __init__(self, views: Views, chosen: Keep, weigh: Callable[..., Scores]) -> None:
+        self.views, self.targets, self.chosen, self.weigh = views, views.targets, chosen, weigh
         self.probability, self.score = views.table(2, 2) * torch.nan
 
     def run(self, wanted: Sides) -> None:
@@ -106,10 +104,12 @@ class DraftPicker:
         return (w.of_views(logits, targets, removed) + ahead) / max(w.consistency, w.confidence, w.collaboration)
 
     def _spread(self, candidates: Keep) -> Tensor:
+        """s, (side, image): the deviation of the candidates' estimated gains. The estimates' errors grow with it."""
         gain = self.gain.masked_fill(~candidates, torch.nan)
         return (gain - gain.nanmean(2, keepdim=True)).square().nanmean(2).sqrt()
 
     def _due(self, candidates: Keep) -> Tensor:
+        """Draft again once age * s > DRIFT, or at MAX_AGE. Each pick changes the view, and so outdates the gains."""
         stale = (self.age >= MAX_AGE) | (self.age * self._spread(candidates) > DRIFT)
         return stale & self.used & (candidates.sum(1) > 1)
 
@@ -127,22 +127,42 @@ class DraftPicker:
     def best(self, step: Step, candidates: Keep) -> Keep:
         if (due := self._due(candidates)).any():
             check_finite(self._redraft(due, step.targets, step.chosen, candidates))
-        doubt = self._spread(candidates) * (1 + self.age / 2).sqrt()  # how far off an estimate may be
+        # d = s * sqrt(1 + age / 2): how far off an estimate may be. Each pick since the draft adds its own error.
+        doubt = self._spread(candidates) * (1 + self.age / 2).sqrt()
         total = self.gain.sum(0).masked_fill(~candidates, -torch.inf)
         place = total.argsort(dim=1, descending=True, stable=True).argsort(1)
-        close = total.amax(1, keepdim=True) - total < doubt.norm(dim=0)[:, None] - TOLERANCE
-        close |= doubt[KEPT, :, None] > SURPRISE / 2  # such picks decide Insertion
-        shortlist = candidates & ((place == 0) | close & (place < SHORTLIST))
-        decisive = ((doubt > TOLERANCE / 2) & (doubt > MINOR * doubt.amax(0)))[..., None]
-        step.run(shortlist & (shortlist.sum(1, keepdim=True) > 1) & decisive)
-        error = step.score[KEPT] - self.gain[KEPT]
-        surprised = error.nan_to_num(-torch.inf).amax(1) - error.nan_to_num(torch.inf).amin(1) > SURPRISE
-        shortlist |= candidates & surprised[:, None] & (place < (self.regions // 4).clamp(max=LONG_LIST))
-        step.run(shortlist & surprised[:, None] & decisive)
+        sides = self._sides_worth_running(doubt)
+
+        shortlist = candidates & ((place == 0) | (place < SHORTLIST) & self._could_win(total, doubt))
+        step.run(shortlist & sides & (shortlist.sum(1, keepdim=True) > 1))  # a lone favourite needs no check
+        surprised = self._surprised(step)
+        shortlist |= candidates & surprised & (place < (self.regions // 4).clamp(max=LONG_LIST))
+        step.run(shortlist & sides & surprised)
         # On one side of one image the shortlist's figures are all real or all estimates, so they compare.
         return _argmax(_or(step.score, self.gain).sum(0), shortlist)
 
+    def _could_win(self, total: Tensor, doubt: Tensor) -> Keep:
+        """Those that trail the favourite by less than |d| - TOLERANCE, since a smaller gain is not worth a pass.
+
+        Where the kept side's d > SURPRISE / 2, all count: the probability is rising, and such picks decide Insertion.
+        """
+        close = total.amax(1, keepdim=True) - total < doubt.norm(dim=0)[:, None] - TOLERANCE
+        return close | (doubt[KEPT, :, None] > SURPRISE / 2)
+
+    def _sides_worth_running(self, doubt: Tensor) -> Tensor:
+        """Those with d > TOLERANCE / 2 and d > MINOR * the other side's. Any other could hardly change the winner."""
+        return ((doubt > TOLERANCE / 2) & (doubt > MINOR * doubt.amax(0)))[..., None]
+
+    def _surprised(self, step: Step) -> Tensor:
+        """Whether max e - min e > SURPRISE, for e = real - estimated on the kept views that were run.
+
+        An error that all share cannot reorder them. Errors this unequal can, so the winner may be further down.
+        """
+        error = step.score[KEPT] - self.gain[KEPT]
+        return (error.nan_to_num(-torch.inf).amax(1) - error.nan_to_num(torch.inf).amin(1) > SURPRISE)[:, None]
+
     def finish(self, step: Step, candidates: Keep, winner: Keep, wanted: Sides) -> None:
+        """Real results replace the estimates, and the winner's views become the current ones."""
         self.gain, self.age = _or(step.score - self.score[..., None], self.gain), self.age + 1
         # A draft starts with a real pass, so one that the next step needs anyway also gives a missing result.
         due = self._due(candidates & ~winner) & (wanted & step.score.isnan()).any(2)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 import torch.nn.functional as F
-from skimage.segmentation import slic
 from torch import Tensor, nn
+lazy from skimage.segmentation import slic
 
 from subreg_lib.checks import check_choice, check_range
 from subreg_lib.models.preprocessing import knows_preprocessing, preprocessing_of

@@ -1,39 +1,67 @@
 """Greedy submodular search (paper A, 3.1), for a batch of images in step."""
 
-import torch
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
-from subreg_lib.attribution.paths import Path
+import torch
+from torch import nn
+
+from subreg_lib.attribution.paths import SearchPath
 from subreg_lib.attribution.picking import KEPT, REMOVED, DraftPicker, ExactPicker, Step, only
+from subreg_lib.attribution.regions import Fill, Regions, label_maps
 from subreg_lib.attribution.scores import ScoreWeights, consistency
 from subreg_lib.attribution.views import Views
-from subreg_lib.shapes import Labels
+from subreg_lib.checks import check_choice, check_range
+from subreg_lib.shapes import Images, LabelMaps
 
-SEARCHES: dict[str, type[ExactPicker | DraftPicker]] = {"exact": ExactPicker, "draft": DraftPicker}
+PICKERS: dict[str, type[ExactPicker | DraftPicker]] = {"exact": ExactPicker, "draft": DraftPicker}
+
+
+@dataclass(frozen=True, eq=False)
+class Search:
+    """The search's settings. `explain`, `evaluate` and the losses take one as `search=`, or its fields as keywords."""
+
+    kind: str = "exact"
+    regions: Regions = "grid"
+    grid: int | None = None
+    fill: Fill = "black"  # the hidden pixel
+    weights: Sequence[float] = (1.0, 1.0, 1.0)  # of consistency, confidence and collaboration
+    threshold: float = 0.7  # paper A's tau_cons: the probability that completes the selection
+    early_stop: bool = False  # end at the selection
+
+    def __post_init__(self) -> None:
+        check_choice("search", self.kind, PICKERS)
+        check_range("threshold", self.threshold, 0, 1)
+        ScoreWeights(*self.weights)
+
+    @classmethod
+    def of(cls, search: Search | str, **fields: Any) -> Search:
+        """From a Search or the name of a kind, with these fields changed."""
+        return replace(search if isinstance(search, Search) else cls(search), **fields)
+
+    def cut(self, model: nn.Module, images: Images) -> LabelMaps:
+        return label_maps(model, images, self.regions, self.grid)
+
+    def __str__(self) -> str:
+        return self.kind + ", early stop" * self.early_stop
 
 
 def greedy_search(
-    views: Views,
-    targets: Labels,
-    weights: ScoreWeights = ScoreWeights(),  # noqa: B008 (frozen)
-    *,
-    search: str = "exact",
-    stop_at: float | None = None,
-    min_area: float = 0.0,
-    max_area: float | None = None,
-) -> list[Path]:
+    views: Views, search: Search, *, min_area: float = 0.0, max_area: float | None = None, deletion: bool = True
+) -> list[SearchPath]:
     """Order each image's regions by adding the one that gives the subset the highest score.
 
-    With `stop_at`, a search ends once its consistency has reached that and its picks cover `min_area`.
-    With `max_area`, it is abandoned once no further pick could keep it below that area.
+    An early stop waits until the picks also cover `min_area`. With `max_area`, a search is abandoned once no further
+    pick could keep it below that area. Without `deletion`, a path may lack that curve, and so has no heat map.
     """
-    batch, size = len(targets), views.regions[0].numel()
+    size, everyone = views.regions[0].numel(), torch.arange(len(views.targets), device=views.targets.device)
     exists, chosen = views.pixels > 0, torch.zeros_like(views.pixels, dtype=torch.bool)
-    everyone = torch.arange(batch, device=targets.device)
-    blank = consistency(views.logits(everyone[:1], chosen[:1]).expand(batch, -1), targets)
-    whole = consistency(views.logits(everyone, exists), targets) if stop_at is None else blank * torch.nan
+    blank = consistency(views.blank(), views.targets)
+    whole = consistency(views.logits(everyone, exists), views.targets) if deletion else blank * torch.nan
 
     picks, kept, removed = [], [blank], [whole]
-    reached, picker = torch.zeros_like(exists[:, 0]), SEARCHES[search](views, weights)
+    reached, picker = torch.zeros_like(exists[:, 0]), PICKERS[search.kind](views, ScoreWeights(*search.weights))
     while True:
         area = (views.pixels * chosen).sum(1)
         candidates = exists & ~chosen
@@ -43,21 +71,20 @@ def greedy_search(
         candidates &= going[:, None]
         if not candidates.any():
             break
-        step = Step(views, targets, chosen, picker.weigh)
+        step = Step(views, chosen, picker.weigh)
         winner = picker.best(step, candidates)
-        # Only the deletion curve and the heat map need the winner's removed view.
-        picker.finish(step, candidates, winner, winner.expand(2, -1, -1) if stop_at is None else only(KEPT, winner))
+        picker.finish(step, candidates, winner, winner.expand(2, -1, -1) if deletion else only(KEPT, winner))
         chosen = chosen | winner
         picks.append(winner.int().argmax(1))
         kept.append(step.probability[KEPT, everyone, picks[-1]])
         removed.append(step.probability[REMOVED, everyone, picks[-1]])
-        if stop_at is not None:
-            reached |= kept[-1].double() >= stop_at
+        if search.early_stop:
+            reached |= kept[-1].double() >= search.threshold
 
     order = torch.stack([everyone, *picks], 1)[:, 1:].cpu().numpy()
     kept_curve, removed_curve = (torch.stack(curve, 1).cpu().double().numpy() for curve in (kept, removed))
-    regions = views.regions.cpu().numpy()
+    regions = views.unmoved_regions.cpu().numpy()
     return [
-        Path(regions[i], order[i, :length], kept_curve[i, : length + 1], removed_curve[i, : length + 1])
+        SearchPath(regions[i], order[i, :length], kept_curve[i, : length + 1], removed_curve[i, : length + 1])
         for i, length in enumerate(chosen.sum(1).tolist())
     ]

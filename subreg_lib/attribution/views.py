@@ -8,7 +8,8 @@ from torch import Tensor
 from subreg_lib.attribution.regions import Fill, hidden_pixel, patch_regions, renumber
 from subreg_lib.models import vit
 from subreg_lib.models.runtime import Classifier, at_least_float32
-from subreg_lib.shapes import Images, Keep, LabelMaps, Logits, Tokens
+from subreg_lib.shapes import Images, Keep, LabelMaps, Labels, Logits, Tokens
+from subreg_lib.transforms import Transform
 
 
 def hide(images: Images, regions: LabelMaps, keep: Keep, fill: Tensor) -> Images:
@@ -17,18 +18,31 @@ def hide(images: Images, regions: LabelMaps, keep: Keep, fill: Tensor) -> Images
 
 
 class Views:
-    """A batch of images cut into regions. A view is an image's index and a row of `keep`."""
+    """A batch of images cut into regions, each with a target class. A view is an image's index and a row of `keep`.
 
-    def __init__(self, net: Classifier, images: Images, regions: LabelMaps, fill: Fill) -> None:
-        self.net, self.chunk = net, net.chunk(images)
+    With a `transform`, the regions move with the images. Their ids and areas stay those of the unmoved images, so
+    that a path through these views compares with a path through those.
+    """
+
+    def __init__(
+        self,
+        net: Classifier,
+        images: Images,
+        targets: Labels,
+        regions: LabelMaps,
+        fill: Fill,
+        transform: Transform | None = None,
+    ) -> None:
+        self.net, self.targets, self.chunk = net, targets, net.chunk(images)
         # A GPU's chunk is sized for passes that keep no activations.
         self.graph_chunk = self.chunk if net.device.type == "cpu" else max(1, self.chunk // 4)
-        self.images = images.detach().to(net.device, net.dtype)
-        self.regions = renumber(regions.to(net.device))
+        self.images = (transform(images) if transform else images).detach().to(net.device, net.dtype)
+        self.unmoved_regions = regions = renumber(regions.to(net.device))
+        self.regions = transform.labels(regions) if transform else regions
         self.fill = hidden_pixel(net.model, self.images, fill)
-        count = int(self.regions.max()) + 1
         # (image, region); 0 pads an image that has fewer regions than the others.
-        self.pixels = torch.stack([labels.flatten().bincount(minlength=count) for labels in self.regions])
+        count = int(regions.max()) + 1
+        self.pixels = torch.stack([labels.flatten().bincount(minlength=count) for labels in regions])
 
         # Where regions are made of whole patches, a view is a choice between two embeddings of each token.
         self._token_region = patch_regions(self.regions, net.model.patch_embed.patch_size) if net.stock else None
@@ -52,12 +66,21 @@ class Views:
         return torch.where(keep.gather(1, self._token_region[image])[..., None], self._shown[image], self._hidden)
 
     def _from_tokens(self, image: Tensor, keep: Keep) -> Logits:
-        return at_least_float32(vit.classify(self.net.model, self.tokens(image, keep)))
+        return self.net.as_logits(vit.classify(self.net.model, self.tokens(image, keep)))
 
     def logits(self, image: Tensor, keep: Keep) -> Logits:
-        forward = self._from_tokens if self.net.stock else self._from_pixels
+        """Their softmax gives the targets' probabilities."""
         parts = -(-len(image) // self.chunk)  # of even size: a small last chunk would run inefficiently
-        return torch.cat(list(map(forward, image.tensor_split(parts), keep.tensor_split(parts), strict=True)))
+        chunks = map(self._forward, image.tensor_split(parts), keep.tensor_split(parts), strict=True)
+        return self.net.for_targets(torch.cat(list(chunks)), self.targets[image])
+
+    def blank(self) -> Logits:
+        """`logits` with everything hidden. All the images then look alike, so one pass serves."""
+        logits = self._forward(self.targets.new_zeros(1), self.pixels[:1] < 0)
+        return self.net.for_targets(logits.expand(len(self.targets), -1), self.targets)
+
+    def _forward(self, image: Tensor, keep: Keep) -> Logits:
+        return (self._from_tokens if self.net.stock else self._from_pixels)(image, keep)
 
     def backpropagate(
         self, image: Tensor, keep: Keep, upstream: Logits, parameters: Sequence[Tensor], totals: Sequence[Tensor]
@@ -65,7 +88,7 @@ class Views:
         """Add to `totals` the parameters' gradients, given those of the views' logits. One chunk's graph is alive."""
         for part in upstream.any(1).nonzero()[:, 0].split(self.graph_chunk) if upstream.any() else ():
             with torch.enable_grad():
-                logits = self._from_pixels(image[part], keep[part])
+                logits = self.net.for_targets(self._from_pixels(image[part], keep[part]), self.targets[image[part]])
             gradients = torch.autograd.grad(logits, parameters, upstream[part], materialize_grads=True)
             for total, gradient in zip(totals, gradients, strict=True):
                 total += gradient

@@ -36,14 +36,12 @@ def pointing_game(heatmap: Tensor, mask: Tensor, *, lenient: bool = False) -> fl
     return float(inside.any() if lenient else inside.double().mean())
 
 
-def box_scores(
-    heatmap: Tensor, boxes: Tensor, pointer: Tensor | None = None, *, lenient: bool = False
-) -> dict[str, float]:
+def box_scores(heatmap: Tensor, boxes: Tensor, *, lenient: bool = False) -> dict[str, float]:
     """Paper A's pointing game and EPG, and paper B's content heatmaps (4.5). Base CH is EPG under another name."""
     mask = box_mask(boxes, heatmap.shape)
     inside = energy_inside(heatmap, mask)
     return {
-        "pointing_game": pointing_game(heatmap if pointer is None else pointer, mask, lenient=lenient),
+        "pointing_game": pointing_game(heatmap, mask, lenient=lenient),
         "epg": inside,
         "base_ch": inside,
         "reverse_ch": 1 - inside,

@@ -1,24 +1,36 @@
-"""How well the selection on an image agrees with the selection on its mirror."""
+"""How well the regions picked in an image agree with those picked in a transformed copy."""
+
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from subreg_lib.attribution.paths import Path
+from subreg_lib.attribution.paths import SearchPath
 
 QUARTER = 0.25
+type Mask = NDArray[np.bool_]
 
 
-def iou(a: NDArray[np.bool_], b: NDArray[np.bool_]) -> float:
-    return float((a & b).sum() / (a | b).sum())
+def iou(a: Mask, b: Mask) -> float:
+    return int((a & b).sum()) / max(1, int((a | b).sum()))
 
 
-def overlap_scores(path: Path, mirrored: Path, threshold: float, *, quarter: bool = True) -> dict[str, float]:
-    """Both paths must go on to their selection, and for `quarter` to a quarter of the area."""
-    both = (path, mirrored)
-    selection, other = (p.mask(p.stop(threshold)) for p in both)
-    flip_iou = iou(selection, other[:, ::-1])
-    scores = {"flip_iou": flip_iou, "stability": flip_iou * float(1 - (selection.mean() + other.mean()) / 2)}
-    if quarter:
-        first, others = (p.mask(int((p.area >= QUARTER).argmax())) for p in both)
-        scores["quarter_iou"] = iou(first, others[:, ::-1])
-    return scores | {"unreached": float(not path.reaches(threshold)), "area": float(selection.mean())}
+def selection(path: SearchPath, threshold: float) -> Mask:
+    return path.mask(path.stop(threshold))
+
+
+def first_quarter(path: SearchPath) -> Mask:
+    """The first picks that cover a quarter of the image, whatever the model's confidence."""
+    return path.mask(int((path.area >= QUARTER).argmax()))
+
+
+def stability(a: Mask, b: Mask) -> float:
+    """Paper A's: the overlap, discounted by the area, since selecting everything always agrees."""
+    return iou(a, b) * float(1 - (a.mean() + b.mean()) / 2)
+
+
+def chance_iou(masks: Sequence[Mask], others: Sequence[Mask]) -> list[float]:
+    """Each mask's mean overlap with those of the other images: what always picking the centre gets for free."""
+    if len(masks) < 2:
+        return [np.nan]
+    return [float(np.mean([iou(a, b) for j, b in enumerate(others) if j != i])) for i, a in enumerate(masks)]
