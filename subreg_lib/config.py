@@ -15,7 +15,6 @@ from pydantic import (
     ValidationError,
 )
 
-from subreg_lib.attribution.paths import THRESHOLD
 from subreg_lib.checks import check_choice
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -43,19 +42,21 @@ class Config(BaseModel):
     lr_warmup: Share = 0.1
     weight_decay: NonNegativeFloat = 0.05
     max_grad_norm: PositiveFloat = 1.0
-    min_crop: Share = 0.5
+    min_crop: Share | None = None  # None, for these two: only where that is shown to keep the labels
+    flip: bool | None = None
     tuning: Literal["full", "linear", "mlp", "shallow", "deep"] = "full"
     prompts: PositiveInt = 10
     plain_epochs: NonNegativeInt = 0
     val_limit: PositiveInt = 1000
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     workers: NonNegativeInt | None = None
+    processes: PositiveInt = 1
 
     # The search
     regions: Literal["grid", "slico"] = "grid"
     grid: Annotated[int, Field(ge=2, le=32)] | None = None
     fill: Literal["black", "mean"] = "black"
-    threshold: Share = THRESHOLD
+    threshold: Share = 0.7
 
     # The ranking loss
     subr_weight: NonNegativeFloat = 0.1
@@ -77,7 +78,7 @@ class Config(BaseModel):
     mirror_anchor: NonNegativeFloat = 5.0
     mirror_views: PositiveInt = 2
 
-    # How the notebooks explain test images, and how many; None means all
+    # How test images are explained, and how many the notebooks take; None means all
     test_search: Literal["exact", "draft"] = "exact"
     search_limit: PositiveInt | None = None
     dense_limit: PositiveInt | None = None
@@ -92,6 +93,11 @@ class Config(BaseModel):
         except ValidationError as error:
             faults = (f"{fault['loc'][0]}={fault['input']!r}: {fault['msg']}." for fault in error.errors())
             raise ValueError("Bad setting " + " ".join(faults)) from None
+
+    @property
+    def search_fields(self) -> dict[str, Any]:
+        """The fields of a Search that training and evaluation share."""
+        return self.model_dump(include={"regions", "grid", "fill", "threshold"})
 
     def replace(self, **settings: Any) -> Config:
         return Config(**self.model_dump() | settings)

@@ -1,7 +1,7 @@
-"""The table of training methods, and the loss that each one minimises."""
+"""The training methods, and the loss that each one minimises."""
 
-from collections.abc import Callable
-from dataclasses import asdict
+import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,66 +10,101 @@ from torch import Tensor, nn
 
 from subreg_lib.checks import check_choice
 from subreg_lib.config import Config
-from subreg_lib.losses.base import Regulariser, Seeds
+from subreg_lib.losses.base import Regulariser, Seeds, Terms
 from subreg_lib.losses.gradcam import ContrastiveGradCAMLoss, GradCAMConsistencyLoss
 from subreg_lib.losses.mirror import MirrorConsistencyLoss
 from subreg_lib.losses.ranking import SubmodularRankingLoss
 from subreg_lib.models.runtime import Classifier
 from subreg_lib.shapes import Images, Labels
 
-
-def _ranking(c: Config) -> Regulariser:
-    shared = "margin threshold min_confidence max_area regions grid fill precision"
-    shared += "" if c.exact_recipe else " search pairs"
-    return SubmodularRankingLoss(weights=c.score_weights, **c.model_dump(include=set(shared.split())))
+type Loss = Callable[[nn.Module, Images, Labels], Tensor]
+type Method = str | Loss | Sequence[str | Loss]
 
 
-def _mirror(c: Config, start: nn.Module, weight: float) -> tuple[Regulariser, float]:
+def _ranking(c: Config, start: nn.Module) -> Regulariser:
+    recipe: dict[str, Any] = {} if c.exact_recipe else {"search": c.search, "pairs": c.pairs}
+    shared = c.model_dump(include={"margin", "min_confidence", "max_area", "precision"})
+    return SubmodularRankingLoss(weights=c.score_weights, **recipe, **shared, **c.search_fields)
+
+
+def _mirror(c: Config, start: nn.Module) -> Regulariser:
     shared = c.model_dump(include={"regions", "grid", "fill", "precision"})
-    loss = MirrorConsistencyLoss(start=start, weight=weight, anchor=c.mirror_anchor, views=c.mirror_views, **shared)
-    return loss, weight
+    return MirrorConsistencyLoss(
+        start=start, weight=c.mirror_weight, anchor=c.mirror_anchor, views=c.mirror_views, **shared
+    )
 
 
-# From the settings and the starting model, each method's regulariser and the weight of its penalty. Its other terms
-# weigh 1. "a+b" trains with both.
-METHODS: dict[str, Callable[[Config, nn.Module], tuple[Regulariser, float]]] = {
-    "subr": lambda c, _: (_ranking(c), c.subr_weight),
-    "gc": lambda c, _: (GradCAMConsistencyLoss(shrink=c.gc_shrink, pooled=c.pooled_cam), c.gc_weight),
-    "cgc": lambda c, _: (ContrastiveGradCAMLoss(temperature=c.cgc_temperature, pooled=c.pooled_cam), c.cgc_weight),
-    "mirror": lambda c, start: _mirror(c, start, c.mirror_weight),
-    "masked": lambda c, start: _mirror(c, start, 0.0),
+# Each method's regulariser, from the settings and the starting model. "baseline" has none.
+REGULARISERS: dict[str, Callable[[Config, nn.Module], Regulariser]] = {
+    "subr": _ranking,
+    "gc": lambda c, _: GradCAMConsistencyLoss(shrink=c.gc_shrink, pooled=c.pooled_cam),
+    "cgc": lambda c, _: ContrastiveGradCAMLoss(temperature=c.cgc_temperature, pooled=c.pooled_cam),
+    "mirror": _mirror,
+    "masked": lambda c, start: _mirror(c.replace(mirror_weight=0), start),
 }
+# The setting that weighs each. Any other loss carries its own weight.
+WEIGHTS = {
+    SubmodularRankingLoss: "subr_weight",
+    GradCAMConsistencyLoss: "gc_weight",
+    ContrastiveGradCAMLoss: "cgc_weight",
+}
+CROSS_ENTROPIES = ("cross_entropy", "crop_cross_entropy")  # terms that a regulariser's passes may give for free
+
+
+class _OwnLoss(Regulariser):
+    """A user's function, or any other callable, of (model, images, labels)."""
+
+    def __init__(self, loss: Loss) -> None:
+        super().__init__()
+        self.loss = loss
+        name = getattr(loss, "__name__", None) or getattr(loss, "func", type(loss)).__name__
+        self.name = re.sub(r"\W", "", name).replace("cross_entropy", "own")[:40]  # type: ignore[misc]
+        self.transforms = getattr(loss, "transforms", ())
+
+    def terms(self, model: nn.Module, images: Images, labels: Labels, seeds: Seeds = None) -> Terms:
+        value = self.loss(model, images, labels)
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            raise ValueError(f"Your loss {self.name} must return a tensor that holds one number.")
+        return {self.name: value.reshape(())}
 
 
 class Objective(nn.Module):
     """A model with its loss. A step is one call of this module, which is what DistributedDataParallel needs."""
 
-    def __init__(self, model: nn.Module, method: str, config: Config) -> None:
+    def __init__(self, model: nn.Module, method: Method, config: Config) -> None:
         super().__init__()
-        for name in method.split("+"):
-            check_choice("training method", name, ["baseline", *METHODS])
         self.model, self.precision = model, config.precision
-        self.parts = [METHODS[name](config, model) for name in method.split("+") if name != "baseline"]
-        self.weights = {regulariser.name: weight for regulariser, weight in self.parts}
-        if len(self.weights) < len(self.parts):
-            raise ValueError(f"The method {method!r} has the same regulariser twice.")
-
-    def settings(self) -> list[Any]:
-        return [(part.name, part.version, asdict(part), weight) for part, weight in self.parts]
+        self.parts: list[tuple[Regulariser, float]] = []
+        names = []
+        for one in method.split("+") if isinstance(method, str) else [method] if callable(method) else method:
+            if not callable(one):
+                check_choice("training method", one, ["baseline", *REGULARISERS])
+            if one != "baseline":
+                loss = REGULARISERS[one](config, model) if isinstance(one, str) else one
+                has_terms = isinstance(loss, Regulariser) and type(loss).terms is not Regulariser.terms
+                part = loss if has_terms and isinstance(loss, Regulariser) else _OwnLoss(loss)
+                self.parts.append((part, getattr(config, WEIGHTS[type(part)]) if type(part) in WEIGHTS else 1.0))
+                names.append(one if isinstance(one, str) else part.name)
+        self.name = "+".join(names) or "baseline"
+        self.has_own_loss = any(not type(p).__module__.startswith("subreg_lib.losses") for p, _ in self.parts)
+        if len({part.name for part, _ in self.parts} - {"loss"}) < len(self.parts):
+            raise ValueError(f"The method {self.name!r} has the same regulariser twice, or one that is called loss.")
 
     def forward(
         self, images: Images, labels: Labels, plain: bool = False, seeds: Seeds = None
     ) -> tuple[Tensor, dict[str, float]]:
         """The loss, and its terms and statistics for the history. `plain` is cross-entropy alone."""
-        terms: dict[str, Tensor] = {}
+        terms: Terms = {}
         stats: dict[str, float] = {}
+        penalties = []
         with torch.autocast(images.device.type, torch.bfloat16, enabled=self.precision == "bfloat16"):
             # Regularisers first: the ranking loss then frees its graphs before the batch's own is built.
-            for regulariser, _ in [] if plain else self.parts:
-                terms |= regulariser.terms(self.model, images, labels, seeds)
+            for regulariser, weight in [] if plain else self.parts:
+                terms |= (own := regulariser.terms(self.model, images, labels, seeds))
                 stats |= regulariser.stats
+                penalties.append(weight * regulariser.combine(own))
             if "cross_entropy" not in terms:
                 terms["cross_entropy"] = F.cross_entropy(Classifier(self.model)(images), labels)
-        loss = torch.stack([self.weights.get(name, 1.0) * term for name, term in terms.items()]).sum()
+        loss = torch.stack([*penalties, *(terms[name] for name in CROSS_ENTROPIES if name in terms)]).sum()
         values = torch.stack([loss, *terms.values()]).detach().tolist()
         return loss, dict(zip(["loss", *terms], values, strict=True)) | stats

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from tqdm import tqdm
 
-from subreg_lib.parallel import is_main_process
+from subreg_lib import parallel
 
 LOG_SECONDS = 60
 
@@ -20,7 +20,7 @@ def watched() -> bool:
 
 
 def progress[T](items: Iterable[T], label: str, total: int) -> Iterator[T]:
-    if not is_main_process():
+    if parallel.rank():
         yield from items
     elif watched():
         yield from tqdm(items, desc=label, total=total, delay=1)

@@ -1,36 +1,88 @@
-"""What a run is keyed on, and reading one back."""
+"""A run: its key, its checkpoint while it trains, and saving and reading it when it has finished."""
 
 import os
+import pickle
 import platform
-from dataclasses import dataclass
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import torch
 from torch import nn
 
+from subreg_lib import parallel
 from subreg_lib.config import Config
 from subreg_lib.data.images import Dataset
-from subreg_lib.models.loading import model_digest, read_record
+from subreg_lib.keys import key
+from subreg_lib.models.loading import model_digest, read_record, save_model
+from subreg_lib.models.runtime import placement
 from subreg_lib.objective import Objective
-from subreg_lib.storage import digest
+from subreg_lib.storage import atomic
 from subreg_lib.version import __version__
 
-METHOD_VERSION = 1  # raise when the same settings would train other weights
-_LOOP_SETTINGS = "seed epochs batch_size lr lr_warmup weight_decay max_grad_norm min_crop tuning val_limit precision"
+METHOD_VERSION = 2  # raise when the same settings would train other weights
+CHECKPOINT, CHECKPOINT_SECONDS = "checkpoint.pt", 60
+SCHEDULE = {"batch_size", "lr", "lr_warmup", "weight_decay", "max_grad_norm", "min_crop", "flip", "tuning"}
 
 
 def run_key(objective: Objective, data: Dataset, config: Config) -> str:
-    """Names the starting weights, the data and the settings this method reads; another loss's do not count."""
-    settings = config.model_dump(include={*_LOOP_SETTINGS.split(), *(["plain_epochs"] if objective.parts else [])})
-    images = data.train.fingerprint(), data.val.fingerprint()
-    return digest(METHOD_VERSION, model_digest(objective.model), images, settings, objective.settings())
+    """Names the starting model, the data, the losses and the loop's settings. Another loss's settings do not count."""
+    loop = {"seed", "epochs", "val_limit", "precision", *SCHEDULE, *(["plain_epochs"] if objective.parts else [])}
+    images, model = (data.train.fingerprint(), data.val.fingerprint()), objective.model
+    return key(METHOD_VERSION, model_digest(model), model, images, config.model_dump(include=loop), objective.parts)
 
 
-def versions() -> dict[str, str]:
-    packages = ("torch", "torchvision", "timm", "accelerate")
-    return {"python": platform.python_version(), "subreg": __version__, **{name: version(name) for name in packages}}
+@dataclass
+class Progress:
+    """How far a training has come."""
+
+    step: int = 0
+    seconds: float = 0.0  # spent on the steps
+    logged: list[tuple[int, dict[str, float]]] = field(default_factory=list)  # this epoch's batch sizes and values
+    history: list[dict[str, float]] = field(default_factory=list)
+
+
+class Checkpoint:
+    def __init__(self, folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        self.file, self.model, self.optimizer, self.saved_at = folder / CHECKPOINT, model, optimizer, time.monotonic()
+
+    def resume(self) -> Progress:
+        """Restore the model and the optimiser. With no checkpoint, or a damaged one, training starts afresh."""
+        saved = None
+        with suppress(OSError, RuntimeError, EOFError, pickle.UnpicklingError):
+            saved = torch.load(self.file, map_location="cpu", weights_only=True)
+        if saved is None:
+            return Progress()
+        self.model.load_state_dict(saved["model"])
+        self.optimizer.load_state_dict(saved["optimizer"])
+        return Progress(**saved["state"])
+
+    def save_if_due(self, state: Progress) -> None:
+        if parallel.rank() == 0 and time.monotonic() - self.saved_at > CHECKPOINT_SECONDS:
+            saved = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict(), "state": asdict(state)}
+            with atomic(self.file) as scratch:
+                torch.save(saved, scratch)
+            self.saved_at = time.monotonic()
+
+
+def save_run(folder: Path, objective: Objective, config: Config, state: Progress, start_weights: str) -> None:
+    versions = {"python": platform.python_version(), "subreg": __version__}
+    record = {
+        "key": folder.name.rpartition("-")[2],
+        "method": objective.name,
+        "config": config.model_dump(mode="json"),
+        "start_weights": start_weights,
+        "versions": versions | {name: version(name) for name in ("torch", "torchvision", "timm")},
+        "device": placement(objective.model)[0].type,
+        "seconds": state.seconds,
+        "history": state.history,
+    }
+    save_model(objective.model, folder, record)
+    (folder / CHECKPOINT).unlink(missing_ok=True)
 
 
 @dataclass(frozen=True)

@@ -223,7 +223,7 @@ def test_a_truncated_image_is_named_before_training_starts(data, config, tmp_pat
     root = shutil.copytree(data.train.root, tmp_path / "copy")
     bad = root / data.train.records[-1].name
     bad.write_bytes(bad.read_bytes()[:2000])
-    monkeypatch.setattr(sr.training, "_fit", None)
+    monkeypatch.setattr(sr.training, "fit", None)
     with pytest.raises(ValueError, match=f"Cannot read the image .*{bad.name}"):
         sr.train(toys.vit(), sr.load_dataset(root), "baseline", config)
 

@@ -1,6 +1,6 @@
 """Several processes at once, and processes that are killed."""
 
-import json
+import copy
 import os
 import subprocess
 import sys
@@ -12,9 +12,8 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import subreg_lib as sr
-from subreg_lib import evaluation, training
+from subreg_lib import evaluation, loop, parallel
 from subreg_lib.models.loading import model_digest
-from subreg_lib.study import Study
 from tests.toys import ROOT
 
 ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)}
@@ -37,8 +36,10 @@ def job(baseline, chosen, settings, out):
             history.loc[1:, history.columns.str.startswith("val_")] = None  # rounded weights can reorder a near tie
             gradients[f"{method} history"] = torch.tensor(history.fillna(-1).to_numpy())
             gradients["passed"] = gradients.get("passed", torch.tensor(history.get("passed", history.loss)[1]))
-    options = {"search": "draft", "precision": "float32", "shard": True}
-    rows = [sr.evaluate(model, data.train, limit, **options).to_dict("list") for limit in (3, 21)]  # one batch, three
+    options = {"search": "draft", "shard": True, "cache": False}
+    rows = [
+        sr.evaluate(model.double(), data.train, limit, **options).to_dict("list") for limit in (3, 21)
+    ]  # one batch, three
     torch.save((gradients, rows), f"{out}/{os.environ.get('RANK', 0)}.pt")
 
 
@@ -69,13 +70,33 @@ def test_two_processes_give_ones_gradients_and_rows_even_when_one_has_no_sample_
 
 
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs a GPU for each process")
-def test_a_study_hands_its_steps_to_several_processes(tmp_path, monkeypatch):
-    monkeypatch.setenv("SUBREG_HOME", str(tmp_path))
-    monkeypatch.setattr(training, "_fit", None)  # this process must find everything done
+def test_the_setting_processes_shares_the_work_with_a_local_loss_and_a_parameter_that_has_no_gradient(
+    precise, data, config, tmp_path, monkeypatch
+):
+    model = copy.deepcopy(precise)
+    model.mask_token = torch.nn.Parameter(torch.ones(3, 3))
+
+    def small_logits(model, images, labels):
+        return model(images).square().mean()
+
+    alone = sr.read_run(sr.train(model, data, small_logits, config, runs=tmp_path / "one"))
+    rows = sr.evaluate(precise, data.test, 12, cache=False)
+    monkeypatch.setattr(loop, "training_batches", None)  # this process must not do the work
     monkeypatch.setattr(evaluation, "_rows", None)
-    study = Study("smoke", processes=2, epochs=1)
-    rows = study.evaluate(run := study.train("baseline"), "smdl", 12, metrics=["overlap"])
-    assert len(rows) == len(pd.read_csv(run.folder / "smdl.csv")) == 12
+    trained = sr.train(model, data, small_logits, config.replace(processes=2), runs=tmp_path / "two")
+    shared = sr.read_run(trained)
+    assert shared.folder.name == alone.folder.name
+    pd.testing.assert_frame_equal(shared.history.filter(like="loss"), alone.history.filter(like="loss"), atol=1e-3)
+    assert (trained.mask_token == 1).all()
+    again = sr.evaluate(precise, data.test, 12, cache=False, config=sr.Config(processes=2))
+    pd.testing.assert_frame_equal(again, rows, atol=1e-6)
+
+
+def test_more_processes_than_gpus_share_them(monkeypatch):
+    for name, value in {"is_available": True, "device_count": 2, "current_device": 0}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    assert parallel.own_device() == torch.device("cuda:1")
 
 
 def start(code, home):
@@ -85,32 +106,33 @@ def start(code, home):
 def test_two_callers_of_one_run_train_it_once_and_a_fresh_home_gets_the_same_results(tmp_path):
     code = """
 import os
+import torch
+import subreg_lib as sr
 from subreg_lib import storage, training
-from subreg_lib.study import Study
-fit = training._fit
-training._fit = lambda *a: (storage.home() / f"fitted-{os.getpid()}").touch() or fit(*a)
-study = Study("smoke", epochs=2)
-study.search_scores(study.train("baseline"))
+fit = training.fit
+training.fit = lambda *a: (storage.home() / f"fitted-{os.getpid()}").touch() or fit(*a)
+config = sr.Config.from_profile("smoke", epochs=2)
+torch.manual_seed(0)
+sr.train(sr.load_model(config.model, **config.model_options), sr.load_dataset("smoke"), "baseline", config)
 """
     assert [caller.wait() for caller in [start(code, tmp_path / name) for name in "aab"]] == [0, 0, 0]
     assert len(list(tmp_path.glob("a/fitted-*"))) == 1
-    a, b = (next(tmp_path.glob(f"{name}/out/smoke/results/*/seed0/baseline")) for name in "ab")
-    assert (a / "smdl.csv").read_bytes() == (b / "smdl.csv").read_bytes()
-    (run,) = tmp_path.glob("a/runs/*")
-    assert model_digest(sr.load_model(run)) == json.loads((b / "run.json").read_text())["weights"]
+    (a,), (b,) = (tmp_path.glob(f"{name}/runs/*") for name in "ab")
+    assert (a.name, model_digest(sr.load_model(a))) == (b.name, model_digest(sr.load_model(b)))
 
 
 def test_a_killed_evaluation_resumes_where_it_was(baseline, data, tmp_path, monkeypatch):
     monkeypatch.setattr(evaluation, "GPU_BATCH", evaluation.CPU_BATCH)
     code = f"""
 import os, signal, subreg_lib as sr
-sr.evaluation.GPU_BATCH, rows, calls = 10, sr.evaluation._rows, []
-sr.evaluation._rows = lambda *a: os.kill(os.getpid(), signal.SIGKILL) if calls else calls.append(1) or rows(*a)
+from subreg_lib import evaluation
+evaluation.GPU_BATCH, rows, calls = 10, evaluation._rows, []
+evaluation._rows = lambda *a: os.kill(os.getpid(), signal.SIGKILL) if calls else calls.append(1) or rows(*a)
 model = sr.load_model({str(sr.read_run(baseline).folder)!r})
 sr.evaluate(model, sr.load_dataset("smoke").test, 14, cache={str(tmp_path)!r})
 """
     assert start(code, os.environ["SUBREG_HOME"]).wait() == -9
-    unbroken, rows, sizes = sr.evaluate(baseline, data.test, 14), evaluation._rows, []
+    unbroken, rows, sizes = sr.evaluate(baseline, data.test, 14, cache=False), evaluation._rows, []
     monkeypatch.setattr(evaluation, "_rows", lambda net, part, *rest: sizes.append(len(part)) or rows(net, part, *rest))
     assert sr.evaluate(baseline, data.test, 14, cache=tmp_path).equals(unbroken)
     assert sizes == [4]
@@ -118,6 +140,6 @@ sr.evaluate(model, sr.load_dataset("smoke").test, 14, cache={str(tmp_path)!r})
 
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 def test_loader_workers_change_no_row(baseline, data):
-    assert sr.evaluate(baseline, data.train, metrics=(), workers=1).equals(
+    assert sr.evaluate(baseline, data.train, metrics=(), workers=1, cache=False).equals(
         sr.evaluate(baseline, data.train, metrics=())
     )

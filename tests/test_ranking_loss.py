@@ -131,3 +131,29 @@ def test_any_module_works_given_a_fill():
     sr.SubmodularRankingLoss(fill=0.0)(model, images, labels).backward()
     # The original picks the heaviest pixel, bottom right, which the mirror moves to the bottom left.
     assert model.weight.grad[3, 0] < 0 < model.weight.grad[3, 3]
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("make", [sr.MirrorConsistencyLoss, lambda: sr.SubmodularRankingLoss(**toys.OPEN_GATE)])
+def test_inference_mode_and_gradient_checkpointing_give_the_same_value(make, checkpointing):
+    model, images = toys.vit().double(), toys.pictures(3, dtype=torch.float64)
+    labels = toys.predictions(model, images)
+    torch.manual_seed(0)
+    expected = make()(model, images, labels)
+    gradient = toys.gradient(expected, model)
+    model.set_grad_checkpointing(checkpointing)
+    torch.manual_seed(0)
+    torch.testing.assert_close(toys.gradient(make()(model.train(), images, labels), model), gradient)
+    torch.manual_seed(0)
+    with torch.inference_mode():
+        assert make()(model, images.clone(), labels.clone()).item() == pytest.approx(expected.item())
+
+
+def test_several_transforms_give_the_mean_of_their_losses():
+    model, images = toys.vit().double(), toys.pictures(3, dtype=torch.float64)
+    losses = [
+        sr.SubmodularRankingLoss(transforms=names, **toys.OPEN_GATE)(model, images, toys.predictions(model, images))
+        for names in (["flip"], ["zoom"], ["flip", "zoom"])
+    ]
+    assert losses[0] != losses[1]
+    assert losses[2].item() == pytest.approx((losses[0] + losses[1]).item() / 2)

@@ -15,7 +15,7 @@ from subreg_lib import training
 from subreg_lib.config import PROFILES, RUNS
 from subreg_lib.models.loading import model_digest
 from subreg_lib.models.prompts import add_prompts
-from subreg_lib.objective import METHODS
+from subreg_lib.objective import REGULARISERS
 from tests import toys
 
 
@@ -38,7 +38,7 @@ def test_training_learns_and_leaves_its_input_and_the_random_state_alone(start, 
     )
 
 
-@pytest.mark.parametrize("method", [*METHODS, "subr+mirror"])
+@pytest.mark.parametrize("method", [*REGULARISERS, "subr+mirror"])
 def test_each_method_trains_and_repeats_exactly(baseline, data, config, tmp_path, method):
     first, second = (sr.train(baseline, data, method, config, runs=tmp_path / name) for name in "ab")
     assert model_digest(first) == model_digest(second)
@@ -107,7 +107,7 @@ def test_a_finished_run_is_reused_until_something_it_depends_on_changes(baseline
 
     first = folder()
     with monkeypatch.context() as patch:
-        patch.setattr(training, "_fit", None)
+        patch.setattr(training, "fit", None)
         assert folder() == folder(subr_weight=9, search_limit=1) == folder(sr.load_model(sr.read_run(baseline).folder))
     nudged = copy.deepcopy(baseline)
     nudged.head.bias.data += 1e-3
@@ -120,9 +120,9 @@ def test_a_run_killed_mid_epoch_resumes_to_the_same_weights(baseline, data, conf
     config = config.replace(epochs=2, batch_size=12)
     script = f"""
 import os, signal, subreg_lib as sr
-from subreg_lib import training
-training.CHECKPOINT_SECONDS, schedule = 0, training._schedule
-training._schedule = lambda step, *rest: os.kill(os.getpid(), signal.SIGKILL) if step == 7 else schedule(step, *rest)
+from subreg_lib import runs
+runs.CHECKPOINT_SECONDS, save = 0, runs.Checkpoint.save_if_due
+runs.Checkpoint.save_if_due = lambda self, at: save(self, at) or at.step == 7 and os.kill(os.getpid(), signal.SIGKILL)
 model = sr.load_model({str(sr.read_run(baseline).folder)!r})
 sr.train(model, sr.load_dataset("smoke"), "subr", sr.Config(**{config.model_dump()}), runs={str(tmp_path)!r})
 """

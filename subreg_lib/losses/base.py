@@ -1,15 +1,18 @@
 """What every regulariser has in common."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import wraps
 from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from subreg_lib.models.inputs import check_input
 from subreg_lib.shapes import Images, Labels
 
 type Seeds = Sequence[int] | None  # one for each sample
+type Terms = dict[str, Tensor]
 
 
 def generators(seeds: Seeds, count: int) -> list[torch.Generator]:
@@ -17,28 +20,47 @@ def generators(seeds: Seeds, count: int) -> list[torch.Generator]:
     return [torch.Generator().manual_seed(seed) for seed in seeds or torch.randint(2**62, (count,)).tolist()]
 
 
+def takes_batch[**P](terms: Callable[P, Terms]) -> Callable[P, Terms]:
+    """Check a loss's batch. Leave inference mode too, since even a loss's value may need gradients inside."""
+
+    @wraps(terms)
+    def checked(self, model, images, labels, seeds=None):  # type: ignore[no-untyped-def]
+        if images.ndim != 4 or labels.shape != images.shape[:1] or labels.is_floating_point():
+            raise ValueError(
+                "A loss takes (batch, channel, height, width) images and a class index for each, "
+                f"not {tuple(images.shape)} and {tuple(labels.shape)}."
+            )
+        check_input(model, images)
+        wanted = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(wanted):
+            return terms(self, model, *(x.clone() if x.is_inference() else x for x in (images, labels)), seeds)
+
+    return checked  # type: ignore[return-value]
+
+
 @dataclass(eq=False, kw_only=True)
 class Regulariser(nn.Module):
-    """A dataclass of settings, which is what a run is keyed on, that maps a model and a batch to a loss."""
+    """Maps a model and a batch to a loss. A plain function will do for that; subclass this to log several terms."""
 
-    name: ClassVar[str]
+    name: ClassVar[str] = "penalty"
     version: ClassVar[int] = 1  # raise when the same settings would train other weights
+    unkeyed: ClassVar[tuple[str, ...]] = ("stats",)  # a run's key covers every other attribute
 
     def __post_init__(self) -> None:
         super().__init__()
         self.stats: dict[str, float] = {}  # about the latest batch
 
-    def terms(self, model: nn.Module, images: Images, labels: Labels, seeds: Seeds = None) -> dict[str, Tensor]:
-        """The unweighted penalty under `name`, and any terms of weight 1 that the same forward passes give."""
+    @property
+    def flips(self) -> bool:
+        """Whether it trains on mirror images, and so needs labels that a mirror keeps."""
+        return "flip" in [getattr(transform, "name", transform) for transform in getattr(self, "transforms", ())]
+
+    def terms(self, model: nn.Module, images: Images, labels: Labels, seeds: Seeds = None) -> Terms:
+        """The unweighted penalty under `name`, and any other terms that the same forward passes give."""
         raise NotImplementedError
 
-    def forward(self, model: nn.Module, images: Images, labels: Labels) -> Tensor:
-        if images.ndim != 4 or labels.shape != images.shape[:1]:
-            raise ValueError(
-                "A loss takes (batch, channel, height, width) images and a class index for each, "
-                f"not {tuple(images.shape)} and {tuple(labels.shape)}."
-            )
-        return self.combine(self.terms(model, images, labels))
-
-    def combine(self, terms: dict[str, Tensor]) -> Tensor:
+    def combine(self, terms: Terms) -> Tensor:
         return terms[self.name]
+
+    def forward(self, model: nn.Module, images: Images, labels: Labels) -> Tensor:
+        return self.combine(takes_batch(type(self).terms)(self, model, images, labels))

@@ -1,22 +1,20 @@
 """The submodular ranking loss (paper A, Eqs. 5-7) behind the gate of Algorithm 1."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from subreg_lib.attribution.draft import check_draftable
-from subreg_lib.attribution.paths import THRESHOLD, Path
-from subreg_lib.attribution.regions import Fill, Regions, label_maps
+from subreg_lib.attribution.paths import SearchPath
 from subreg_lib.attribution.scores import ScoreWeights, consistency
-from subreg_lib.attribution.search import SEARCHES, greedy_search
+from subreg_lib.attribution.search import Search, greedy_search
 from subreg_lib.attribution.views import Views
-from subreg_lib.checks import check_choice, check_range
-from subreg_lib.losses.base import Regulariser, Seeds, generators
+from subreg_lib.checks import check_range
+from subreg_lib.losses.base import Regulariser, Seeds, Terms, generators, takes_batch
 from subreg_lib.models.runtime import Classifier, at_least_float32, inference, unwrap
 from subreg_lib.shapes import Images, Keep, LabelMaps, Labels
+from subreg_lib.transforms import Transforms, as_transforms
 
 
 class _Pairs(NamedTuple):
@@ -28,7 +26,7 @@ class _Pairs(NamedTuple):
     selection: int
 
 
-def _pairs(path: Path, width: int, sample: int | None, generator: torch.Generator) -> _Pairs:
+def _pairs(path: SearchPath, width: int, sample: int | None, generator: torch.Generator) -> _Pairs:
     """All (step, rival) pairs along a path, or a uniform sample, whose mean estimates Eq. 5 without bias."""
     order, steps = torch.from_numpy(path.order), torch.arange(len(path.order))
     picked_at = torch.full((int(path.regions.max()) + 1,), len(order)).index_put((order,), steps)
@@ -58,9 +56,14 @@ class _WithGradients(torch.autograd.Function):
         return None, None, *(upstream * gradient for gradient in ctx.gradients)
 
 
-@dataclass(eq=False, kw_only=True)
 class SubmodularRankingLoss(Regulariser):
-    """Asks the search to take the same path, and stop at the same place, on the mirrored image.
+    """Asks the search to take the same path, and stop at the same place, on a transformed image.
+
+        Eq. 5: mean over steps i and rivals r of relu(score(S_(i-1) + r) - score(S_i) + margin)
+        Eq. 6: relu(threshold + margin - consistency(S_k))
+
+    S_i are the first i picks in the image and S_k its selection, all scored on the transformed copy. With several
+    transforms the loss is their mean. `pairs` samples that many (step, rival) pairs an image; None takes all.
 
     Every view is scored without gradients; only those in an active hinge are then back-propagated, a chunk at a
     time. That is the exact gradient in memory that does not grow with the number of pairs. After a call, `stats`
@@ -68,67 +71,65 @@ class SubmodularRankingLoss(Regulariser):
     """
 
     name, version = "subr", 2
-    pairs: int | None = None  # sample this many pairs an image; None takes all
-    margin: float = 0.05  # delta
-    threshold: float = THRESHOLD
-    min_confidence: float = 0.8  # tau_conf
-    max_area: float = 0.5  # tau_a
-    weights: Sequence[float] = (1.0, 1.0, 1.0)  # consistency, confidence, collaboration
-    regions: Regions = "grid"
-    grid: int | None = None
-    fill: Fill = "black"
-    search: str = "exact"
-    precision: str = "auto"
-    chunk: int | None = None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_choice("search", self.search, SEARCHES)
-        check_range("pairs", self.pairs, 1)
-        for name in ("margin", "threshold", "min_confidence", "max_area"):
-            check_range(name, getattr(self, name), 0, 1)
-        ScoreWeights(*self.weights)
+    def __init__(
+        self,
+        *,
+        transforms: Transforms = ("flip",),
+        pairs: int | None = None,
+        margin: float = 0.05,  # delta
+        min_confidence: float = 0.8,  # tau_conf
+        max_area: float = 0.5,  # tau_a
+        search: Search | str = "exact",
+        precision: str = "auto",
+        chunk: int | None = None,
+        **search_fields: Any,
+    ) -> None:
+        super().__init__()
+        check_range("pairs", pairs, 1)
+        for name, share in {"margin": margin, "min_confidence": min_confidence, "max_area": max_area}.items():
+            check_range(name, share, 0, 1)
+        self.transforms, self.pairs, self.margin = as_transforms(transforms), pairs, margin
+        self.min_confidence, self.max_area = min_confidence, max_area
+        self.search, self.precision, self.chunk = Search.of(search, **search_fields, early_stop=True), precision, chunk
 
-    def terms(self, model: nn.Module, images: Images, labels: Labels, seeds: Seeds = None) -> dict[str, Tensor]:
+    @takes_batch
+    def terms(self, model: nn.Module, images: Images, labels: Labels, seeds: Seeds = None) -> Terms:
         model = unwrap(model)
         parameters = [p for p in model.parameters() if p.requires_grad and torch.is_grad_enabled()]
         with inference(model, self.precision, self.chunk) as net:
-            if self.search == "draft":  # now, and not when a first sample gets through the gate
+            if self.search.kind == "draft":  # now, and not when a first sample gets through the gate
                 check_draftable(net)
             images, labels = images.detach().to(net.device), labels.to(net.device)
             passed, regions, paths = self._gate(net, images, labels)
             value = at_least_float32(torch.zeros((), device=net.device, dtype=net.dtype))
             gradients = [at_least_float32(torch.zeros_like(p)) for p in parameters]
-            if paths:
-                mirrored = Views(net, images[passed].flip(-1), regions.flip(-1), self.fill)
-                draws, width = generators(seeds, len(images)), mirrored.pixels.shape[1]
-                pairs = [
-                    _pairs(path, width, self.pairs, draws[i]) for i, path in zip(passed.tolist(), paths, strict=True)
-                ]
-                value = self._on_mirror(mirrored, labels[passed], pairs, len(images), gradients)
+            draws = generators(seeds, len(images)) if paths else []
+            for transform in self.transforms if paths else ():
+                moved = Views(net, images[passed], labels[passed], regions, self.search.fill, transform)
+                each = zip(passed.tolist(), paths, strict=True)
+                pairs = [_pairs(path, moved.pixels.shape[1], self.pairs, draws[i]) for i, path in each]
+                value = value + self._hinges(moved, pairs, len(images) * len(self.transforms), gradients)
         return {self.name: _WithGradients.apply(value, gradients, *parameters)}
 
-    def _gate(self, net: Classifier, images: Images, labels: Labels) -> tuple[Tensor, LabelMaps, list[Path]]:
+    def _gate(self, net: Classifier, images: Images, labels: Labels) -> tuple[Tensor, LabelMaps, list[SearchPath]]:
         """The samples that pass, with their label maps and search paths. The cheap tests come first."""
-        probability, predicted = net.predict(images).softmax(1).max(1)
-        correct = predicted == labels
-        index = (correct & (probability > self.min_confidence)).nonzero()[:, 0]
-        regions, paths = label_maps(net.model, images, self.regions, self.grid)[index], []
+        logits = net.predict(images)
+        correct = logits.argmax(1) == labels
+        index = (correct & (net.probabilities(logits).amax(1) > self.min_confidence)).nonzero()[:, 0]
+        regions, paths = self.search.cut(net.model, images)[index], []
         if len(index):
-            views, weights = Views(net, images[index], regions, self.fill), ScoreWeights(*self.weights)
-            paths = greedy_search(
-                views, labels[index], weights, search=self.search, stop_at=self.threshold, max_area=self.max_area
-            )
-        small = [i for i, path in enumerate(paths) if path.reaches(self.threshold) and path.area[-1] < self.max_area]
+            views = Views(net, images[index], labels[index], regions, self.search.fill)
+            paths = greedy_search(views, self.search, max_area=self.max_area, deletion=False)
+        threshold = self.search.threshold
+        small = [i for i, path in enumerate(paths) if path.reaches(threshold) and path.area[-1] < self.max_area]
         counts = {"correct": int(correct.sum()), "confident": len(index), "passed": len(small)}
         self.stats = {name: count / len(images) for name, count in counts.items()}
         return index[small], regions[small], [paths[i] for i in small]
 
-    def _on_mirror(
-        self, views: Views, labels: Labels, pairs: list[_Pairs], batch: int, gradients: list[Tensor]
-    ) -> Tensor:
-        """Eq. 7, summed over the paths and divided by `batch`. Its gradient is added to `gradients`."""
-        weights = ScoreWeights(*self.weights)
+    def _hinges(self, views: Views, pairs: list[_Pairs], divisor: int, gradients: list[Tensor]) -> Tensor:
+        """Eq. 7, summed over the paths and divided. Its gradient is added to `gradients`."""
+        weights, labels = ScoreWeights(*self.search.weights), views.targets
         sizes = [len(found.subsets) for found in pairs]
         image = torch.repeat_interleave(torch.tensor(sizes)).to(labels.device)
         subsets = torch.cat([found.subsets for found in pairs]).to(labels.device)
@@ -149,8 +150,8 @@ class SubmodularRankingLoss(Regulariser):
                 for own, found in zip(score.split(sizes), pairs, strict=True)
             ]
             reached = consistency(kept_logits[selections] if weights.needs_kept else kept_logits, labels)
-            truncation = (self.threshold + self.margin - reached).relu()  # Eq. 6
-            value = (torch.stack(ranking) + truncation).sum() / batch
+            truncation = (self.search.threshold + self.margin - reached).relu()  # Eq. 6
+            value = (torch.stack(ranking) + truncation).sum() / divisor
         if gradients:
             parameters = [p for p in views.net.model.parameters() if p.requires_grad]
             views.backpropagate(view_image, keep, torch.autograd.grad(value, logits)[0], parameters, gradients)

@@ -25,7 +25,8 @@ from subreg_lib.models.heads import (
 from subreg_lib.models.outputs import is_multi_label, scores_in, set_multi_label
 from subreg_lib.models.preprocessing import Preprocessing, knows_preprocessing, preprocessing_of, update_cfg
 from subreg_lib.models.prompts import add_prompts, prompt_layout
-from subreg_lib.models.runtime import default_device, inference, own_random_state
+from subreg_lib.models.runtime import inference, own_random_state
+from subreg_lib.parallel import own_device
 from subreg_lib.storage import atomic, digest, read_json, write_json
 
 FORMAT = 1
@@ -67,7 +68,7 @@ def load_model(
         name_classes(model, classes)
     if multi_label is not None:
         set_multi_label(model, multi_label)
-    return model.to(device or default_device()).eval()
+    return model.to(device or own_device()).eval()
 
 
 def _load_transformers(name: str | Path, options: dict[str, Any]) -> nn.Module:

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 
 from subreg_lib.checks import check_choice, check_range
 from subreg_lib.models import vit
+from subreg_lib.models.families import no_checkpointing
 from subreg_lib.models.heads import head_width
 from subreg_lib.models.outputs import Ending, is_multi_label, scores_in
 from subreg_lib.shapes import Images, Labels, Logits
@@ -25,13 +25,6 @@ SAVED_A_BLOCK = 20  # about how many vectors of the model's width a block keeps 
 # glibc hands a pass's activations back to the system, and faulting them in again costs a third of the next pass.
 # Once it has seen a block this large freed, it keeps up to twice as much (mallopt(3), M_MMAP_THRESHOLD).
 torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
-
-
-def default_device() -> torch.device:
-    """Under torchrun, each process has a GPU of its own."""
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
 
 
 def gpu_tokens(free_bytes: int, bytes_a_token: int) -> int:
@@ -178,6 +171,7 @@ def inference(model: nn.Module, precision: str = "auto", chunk: int | None = Non
         with (
             torch.inference_mode(False),
             torch.no_grad(),
+            no_checkpointing(model),  # passes here keep at most a chunk's graph
             # A cast cached without gradients would cut the graph of a later pass that needs them.
             torch.autocast(device.type, torch.bfloat16, enabled=autocast, cache_enabled=False),
         ):
