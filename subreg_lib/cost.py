@@ -1,5 +1,6 @@
 """Roughly how long a step will take, before it starts: a count of forward passes times the measured time of one."""
 
+import sys
 import time
 
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 from subreg_lib.attribution.paths import SELECTED
 from subreg_lib.attribution.regions import grid_side
 from subreg_lib.config import Config
+from subreg_lib.data.images import Dataset
 from subreg_lib.models.preprocessing import preprocessing_of
 from subreg_lib.models.runtime import inference
 from subreg_lib.shapes import Images
@@ -32,7 +34,8 @@ def pass_seconds(model: nn.Module, precision: str = "auto") -> float:
         times = []
         for _ in range(3):
             start = time.perf_counter()
-            net(images).sum().item()  # waits for a GPU
+            net.model(images.to(net.dtype))
+            torch.get_device_module(net.device).synchronize()
             times.append(time.perf_counter() - start)
     return min(times) / len(images)
 
@@ -59,3 +62,20 @@ def in_words(seconds: float) -> str:
     if seconds < 60:
         return "under a minute"
     return f"about {seconds / 60:.0f} min" if seconds < 90 * 60 else f"about {seconds / 3600:.1f} h"
+
+
+def announce_training(model: nn.Module, data: Dataset, method: str, config: Config) -> None:
+    images = config.epochs * len(data.train) + len(data.val)
+    step = f"Training ({method}, {config.epochs} epochs of {len(data.train)} images)"
+    _announce(step, images * training_passes(method, config, region_count(model, config)), model, config)
+
+
+def announce_audit(model: nn.Module, data: Dataset, config: Config) -> None:
+    searched = min(config.search_limit or len(data.test), len(data.test))
+    passes = 2 * searched * search_passes(config.test_search, region_count(model, config), SELECTED) + len(data.test)
+    _announce(f"Auditing {searched} images", passes, model, config)
+
+
+def _announce(step: str, passes: float, model: nn.Module, config: Config) -> None:
+    seconds = passes * pass_seconds(model, config.precision)
+    print(f"{step} takes {in_words(seconds)} here, less if some of it is stored.", file=sys.stderr, flush=True)

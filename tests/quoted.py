@@ -1,33 +1,36 @@
-"""The manual's tables, generated from the committed results. `python -m tests.quoted` rewrites them in place."""
+"""The manual's tables, taken from the committed results. `python -m tests.quoted` rewrites them in place."""
 
 import re
 from functools import cache, partial
 
 import pandas as pd
 
-from subreg_lib.study import claims, tables
-from subreg_lib.study.results import Results
-from subreg_lib.study.table import CI, OURS, Table, paired_difference
+from subreg_lib.comparison import paired_change
+from subreg_lib.study.tables import OURS
 from tests.toys import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RESULTS = ROOT / "data" / "results"
 
 
+def published(profile, name):
+    """The cells of a committed table, which test_quoted.py checks against the committed results."""
+    lines = (ROOT / "figures" / profile / f"{name}.md").read_text().splitlines()
+    header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines if line.startswith("|"))
+    return pd.DataFrame(rows, columns=header)
+
+
 def study(name, *columns):
     """Our rows of a cub20 table; by default all its columns."""
-    table = tables.build(name, Results(RESULTS / "cub20"))
-    frame = table.frame[table.frame.Source == OURS].drop(columns=["Source", "Model"])
-    if columns:
-        frame = frame[[c for name in ("Method", *columns) for c in (name, name + CI) if c in frame]]
-    return Table(name, "", frame, "").cells()
+    frame = published("cub20", name)
+    frame = frame[frame.Source == OURS].drop(columns=["Source", "Model"])
+    return frame[["Method", *columns]] if columns else frame
 
 
 def verdicts(profile, by):
     """The claims that this profile's results can test."""
-    table = claims.build(Results(RESULTS / profile))
-    frame = table.frame[(table.frame.By == by) & (table.frame.Verdict != "not run")]
-    return Table("", "", frame.drop(columns=["By"] + ["Model"] * (frame.Model.nunique() == 1)), "").cells()
+    frame = published(profile, "claims").query("By == @by and Verdict != 'not run'")
+    return frame.drop(columns=["By"] + ["Model"] * (frame.Model.nunique() == 1))
 
 
 def benchmark(*sections):
@@ -67,7 +70,7 @@ def quality():
         for order, own in scores.groupby("order", sort=False):
             row = {"Model": model, "Order": order, "Images": len(own)}
             for metric in ("insertion", "deletion", "area"):
-                change = " ({:+.3f} ± {:.3f})".format(*paired_difference(own, greedy, metric))
+                change = " ({:+.3f} ± {:.3f})".format(*paired_change(own, greedy, metric))
                 row[metric.title()] = f"{own[metric].mean():.3f}" + change * (order != "greedy")
             row["Of greedy's Insertion"] = f"{own.insertion.mean() / greedy.insertion.mean():.1%}"
             rows.append(row | {"Agreement": f"{own.agreement.mean():.2f}"})
@@ -78,7 +81,7 @@ def projection():
     return _shown(benchmark("projection"), profile="`{}`", model="{}", part="{}", gpu_hours="{:.3g}", pass_time="{}")
 
 
-TABLES = {name: partial(study, name) for name in tables.TABLES} | {
+TABLES = {name: partial(study, name) for name in (path.stem for path in (ROOT / "figures/cub20").glob("*.md"))} | {
     "headline_results": partial(
         study, "a_table1", "Accuracy", "Stability", "Flip IoU", "Area", "Insertion", "Deletion"
     ),

@@ -2,21 +2,24 @@ import shutil
 
 import pandas as pd
 import pytest
+import skimage.data
 import torch
+from PIL import Image
 
 import subreg_lib as sr
 from subreg_lib import cost
-from subreg_lib.study import Explorer, explorer, open_audit
-from subreg_lib.study.table import paired_difference
-from tests import toys
-from tests.test_own_models import ARCHITECTURE, CAT
+from subreg_lib.study import Explorer, explorer
+from tests import cells, test_invariance, toys
 
-DEFAULTS = dict.fromkeys(["model", "architecture", "img_size", "classes", "boxes", "search"])
-DEFAULTS |= {"labels": True, "limit": "4", "method": "mirror", "settings": "{epochs: 1}", "profile": "demo"}
+CAT = Image.fromarray(skimage.data.chelsea())
 
 
-def audit_of(images, **given):
-    return open_audit(str(images), **DEFAULTS | given)
+def audit(images, **given):
+    return cells.run("12", images=str(images), **{"limit": "4", "settings": "{epochs: 1}"} | given)
+
+
+def folder_of(model):
+    return str(sr.read_run(model).folder)
 
 
 @pytest.fixture
@@ -34,69 +37,70 @@ def test_a_weights_file_is_audited_repaired_and_exported_with_all_its_classes(
 ):
     torch.save(baseline.state_dict(), tmp_path / "mine.pth")
     (tmp_path / "names.txt").write_bytes(("\ufeff" + "\r\n".join(data.classes) + "\r\n\r\n").encode())
-    options = dict(ARCHITECTURE)
-    given = {"model": str(tmp_path / "mine.pth"), "architecture": options.pop("architecture")}
-    audit = audit_of(
-        folders, classes=str(tmp_path / "names.txt"), settings={"epochs": 1, "model_options": options}, **given
-    )
-    before, after = audit.before(), audit.repair()
-    assert set(before.rows.search) == {"draft, early stop"}
-    assert set(before.rows["class"]) == set(data.classes[:3])
+    options = {name: value for name, value in toys.SMALL.items() if name not in ("img_size", "num_classes")}
+    given = {"model": str(tmp_path / "mine.pth"), "architecture": "vit_tiny_patch16_224.augreg_in21k_ft_in1k"}
+    given |= {"classes": str(tmp_path / "names.txt"), "settings": {"epochs": 1, "flip": True, "model_options": options}}
+    done = audit(folders, **given)
+    before, after = done["searched"].values()
+    assert (set(before.search), set(before["class"])) == ({"draft, early stop"}, set(data.classes[:3]))
     assert "Auditing 3 images takes under a minute" in capsys.readouterr().err
 
-    table = audit.summary(before, after)
-    assert table.frame.Model.tolist() == ["Before", "After", "Change"]
-    assert table.frame.Area[2] == pytest.approx(after.rows.area.mean() - before.rows.area.mean())
+    table = done["summary"]()
+    assert table.frame.Model.tolist() == ["Before", "After", "After: change"]
+    assert table.frame.Area[2] == pytest.approx(after.area.mean() - before.area.mean())
     assert table.frame["On object"].isna().all()
     assert "missing" in table.markdown()
     assert "Search: draft" in table.note
-    assert audit.worst_cases(before, after).data.startswith(b"\xff\xd8")
-    for _ in range(2):  # a notebook is run again
-        audit.export(after)
-    (exported,) = audit.folder.glob("model-*")
+    (exported,) = done["folder"].glob("model-*")
     assert sr.load_model(exported).pretrained_cfg["label_names"] == data.classes
+
+    assert audit(folders, **given)["folder"] == done["folder"]
+    first = (done["folder"] / "summary.csv").read_bytes()
+    Image.new("RGB", (40, 40), "red").save(folders / data.classes[0] / "more.png")
+    assert audit(folders, **given)["folder"] != done["folder"]
+    assert (done["folder"] / "summary.csv").read_bytes() == first
 
 
 def test_without_labels_it_audits_what_needs_none(baseline, folders, capsys):
-    audit = audit_of(folders, model=str(sr.read_run(baseline).folder), labels="false")
-    before = audit.before()
-    assert audit.repair() is None
+    done = audit(folders, model=folder_of(baseline), labels="false")
     assert "needs labelled training images" in capsys.readouterr().out
-    row = audit.summary(before).frame.iloc[0]
-    assert (pd.isna(row.Accuracy), row.Stability) == (True, before.rows.stability.mean())
-    assert "predicted " in audit.by_class(before).data
+    row = done["summary"]().frame.iloc[0]
+    assert (pd.isna(row.Accuracy), row.Stability) == (True, pytest.approx(done["searched"]["Before"].stability.mean()))
+    assert "predicted " in done["by_class"].markdown()
 
 
 def test_a_general_model_learns_the_classes_first_and_a_cnn_gets_the_exact_search(folders):
     settings = {"epochs": 1, "grid": 2, "model_options": {"pretrained": False, "num_classes": 0}}
-    audit = audit_of(folders, model="test_resnet", img_size="32", settings=settings, method="none")
-    assert (audit.model.num_classes, audit.search, audit.repair()) == (3, "exact", None)
+    done = audit(folders, model="test_resnet", img_size="32", settings=settings, method="none")
+    assert (done["original"].num_classes, done["config"].test_search, done["repaired"]) == (3, "exact", None)
+
+
+def test_a_model_of_left_and_right_is_not_repaired_or_exported(tmp_path, capsys):
+    data = test_invariance.drawn(tmp_path / "arrows", "sides")
+    model = sr.train(test_invariance.small_vit(), data, "baseline", test_invariance.CONFIG)
+    done = audit(tmp_path / "arrows", model=folder_of(model))
+    assert "No repair: The method 'mirror' trains on mirror images, but a mirror changes" in capsys.readouterr().out
+    assert (done["summary"]().frame.Accuracy.tolist(), list(done["folder"].glob("model-*"))) == ([1], [])
 
 
 def test_a_fine_tuned_model_is_never_given_a_new_head(baseline, folders):
     next(folders.iterdir()).rename(folders / "$x$ <b>")
     with pytest.raises(ValueError, match=r"do not cover .*\$x\$ <b>"):
-        audit_of(folders, model=str(sr.read_run(baseline).folder)).before()
+        audit(folders, model=folder_of(baseline))
 
 
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"labels": "maybe"}, "labels='maybe'"),
+        ({"labels": "maybe"}, "(?s)labels.*'maybe'"),
         ({"limit": "1,2"}, "limit='1,2'"),
         ({"method": "miror"}, "Unknown training method"),
-        ({"search": "fast"}, "Unknown search"),
+        ({"search": "fast"}, "search='fast'"),
     ],
 )
 def test_bad_parameters_are_refused_before_any_work(baseline, folders, given, message):
     with pytest.raises(ValueError, match=message):
-        audit_of(folders, model=str(sr.read_run(baseline).folder), **given)
-
-
-def test_a_paired_interval_ignores_what_the_images_share():
-    control = pd.DataFrame({"image": list("abcdef"), "x": [0, 10, 20, 30, 40, 99]})
-    scores = pd.DataFrame({"image": list("edcba"), "x": [41, 32, 23, 14, 5]})
-    assert paired_difference(scores, control, "x") == pytest.approx((3, 2.7764 * (2.5 / 5) ** 0.5), abs=1e-4)
+        audit(folders, model=folder_of(baseline), **given)
 
 
 def test_costs_count_the_exact_searchs_passes():

@@ -16,9 +16,9 @@ import torch.distributed.run
 from PIL import Image
 
 import subreg_lib as sr
+from subreg_lib import cli
 from subreg_lib.config import PROFILES
-from subreg_lib.study import cli
-from subreg_lib.study.notebook import as_mapping
+from subreg_lib.study.parameters import as_mapping
 from tests.quoted import PAGES
 from tests.test_own_data import coco
 from tests.toys import ROOT

@@ -10,9 +10,9 @@ import papermill
 import pytest
 
 import subreg_lib as sr
+from subreg_lib import cli
 from subreg_lib.config import PROFILES
 from subreg_lib.models.heads import name_classes
-from subreg_lib.study import cli
 from tests.toys import ROOT
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
@@ -115,4 +115,14 @@ def test_a_committed_notebook_has_one_parameters_cell_and_its_demo_outputs(path)
     code = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
     assert [cell.metadata.get("tags") for cell in code] == [["parameters"]] + [None] * (len(code) - 1)
     assert [cell.execution_count for cell in code] == list(range(1, len(code) + 1))
-    assert code[1].outputs[-1].data["text/plain"].startswith(("Study(demo:", "Audit("))
+    assert code[1].outputs[-1].data["text/plain"].startswith(("Notebook(demo:", "Dataset(8 classes, 344 train"))
+
+
+def test_each_method_notebook_trains_evaluates_and_compares_in_cells_of_its_own():
+    code = {
+        path.name[:2]: [c.source for c in nbformat.read(path, 4).cells if c.cell_type == "code"] for path in NOTEBOOKS
+    }
+    for number in (f"0{n}" for n in range(2, 10)):
+        assert all(f"sr.{call}(" in "".join(code[number]) for call in ("train", "evaluate", "compare")), number
+    experiments = [source for cells in code.values() for source in cells[2:]]  # after the parameters and the imports
+    assert len(set(experiments)) >= len(experiments) - 1

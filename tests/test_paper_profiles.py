@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 import subreg_lib as sr
-from subreg_lib.config import PROFILES
-from subreg_lib.study import Study
+from subreg_lib.config import PROFILES, plan
+from subreg_lib.study import Notebook
 from tests import toys
 
 RUNS = {"imagenet100": ["baseline", "subr"], "cub200": ["cgc", "vpt_deep"]}
@@ -30,11 +30,13 @@ def few_images(profile):
     ("profile", "model"), [(name, model) for name in (*RUNS, "imagenet1k") for model in PROFILES[name]["models"]]
 )
 def test_a_paper_profile_takes_real_steps(profile, model):
-    study = Study(profile, model=model, **FEW_STEPS, **OPEN_GATE)
-    study.data = few_images(profile)
-    for name in RUNS.get(profile, ["pretrained"]):
-        run = study.train(name)
-        assert name == "pretrained" or run.history.gradient_norm[1] > 0
-        assert study.box_scores(run, "gradcam").base_ch.between(0, 1).all()
-        if name == "subr":
-            assert study.search_scores(run).insertion.between(0, 1).all()
+    notebook = Notebook(profile, model_name=model, settings=FEW_STEPS | OPEN_GATE | {"flip": True})
+    notebook.data = data = few_images(profile)
+    trained = notebook.pretrained
+    for run in RUNS.get(profile, [None]):
+        if run:
+            trained = sr.train(notebook.start(run), data, plan(profile, run)["method"], notebook.config(run))
+            assert sr.read_run(trained).history.gradient_norm[1] > 0
+        assert sr.evaluate(trained, data.test, method="gradcam", metrics=["boxes"]).base_ch.between(0, 1).all()
+        if run == "subr":
+            assert sr.evaluate(trained, data.test, 1, config=notebook.config()).insertion.between(0, 1).all()

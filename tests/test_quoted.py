@@ -1,13 +1,14 @@
 """What the manual and the committed tables say is what the committed results say."""
 
+import pandas as pd
 import pytest
 import torch
 
 from subreg_lib.attribution.regions import grid_side
-from subreg_lib.config import PROFILES, Config
+from subreg_lib.config import PROFILES, RUNS, Config
 from subreg_lib.storage import read_json
-from subreg_lib.study import Results, claims, tables
-from tests import quoted
+from subreg_lib.study import Results
+from tests import cells, quoted
 from tests.quoted import PAGES, RESULTS
 from tests.toys import ROOT
 
@@ -31,30 +32,35 @@ def test_a_changed_figure_is_noticed():
 
 
 @pytest.mark.parametrize("profile", PUBLISHED)
-def test_the_committed_tables_are_drawn_from_the_committed_results(profile):
-    results = Results(RESULTS / profile)
-    built = [claims.build(results), *filter(None, (tables.build(name, results) for name in tables.TABLES))]
+def test_notebook_11_redraws_the_committed_tables_from_the_committed_results(profile, monkeypatch, tmp_path):
+    monkeypatch.setenv("SUBREG_HOME", str(tmp_path))
     committed = {path.stem: path.read_text() for path in (ROOT / "figures" / profile).glob("*.md")}
-    assert committed == {table.name: table.markdown() for table in built}
-    assert results.stale() == []
+    assert committed == {name: table.markdown() for name, table in cells.redraw(profile, monkeypatch).items()}
+    assert Results(RESULTS / profile).stale() == []
+
+
+def numbers(profile, name):
+    return pd.read_csv(ROOT / "figures" / profile / f"{name}.csv").query("Source == 'this code'").set_index("Method")
 
 
 def test_the_committed_study_is_the_profiles():
     repeats, model = PROFILES["cub20"]["repeats"], CUB.models()[0]
     for run in repeats["runs"]:
-        scores = CUB.scores(model, run, "smdl")
+        scores = CUB.rows(model, run, "smdl")
         assert scores.groupby("seed").size().to_dict() == {f"seed{seed}": 200 for seed in (0, *repeats["seeds"])}, run
         assert (set(scores.search), scores.label.nunique()) == ({"exact"}, 20), run
     for path in CUB.folder.glob("*/*/*/run.json"):
         if stored := read_json(path).get("config"):
-            now = Config.from_profile("cub20", path.parent.name, seed=stored["seed"], precision=stored["precision"])
+            run = path.parent.name if path.parent.name in RUNS else None  # notebooks 08 and 09 sweep the rest
+            now = Config.from_profile("cub20", run, seed=stored["seed"], precision=stored["precision"], min_crop=0.5)
             # A reused run keeps the settings of its day for losses that it does not have.
             unread = {name for name in stored if name.startswith("mirror") and "mirror" not in path.parent.name}
+            unread |= {"flip", *(() if run else ("subr_weight", "score_weights", "exact_recipe"))}
             assert Config(**stored).model_dump(exclude=unread) == now.model_dump(exclude=unread), path
 
 
 def test_the_prose_on_cub_quotes_its_results():
-    table = tables.build("a_table1", CUB).ours
+    table = numbers("cub20", "a_table1")
     ours, theirs = table.Stability[["Mirror consistency", "Ranking loss"]] - table.Stability["Baseline"]
     baseline, subr = (Config.from_profile("cub20", run) for run in ("baseline", "subr"))
     size = subr.model_options["img_size"]
@@ -72,9 +78,8 @@ def test_the_prose_on_cub_quotes_its_results():
 
 
 def test_the_prose_on_imagenet_and_speed_quotes_its_results():
-    results = Results(RESULTS / "imagenet1k_sample")
     maps, moved = (
-        tables.build(name, results).ours.set_index("Model", append=True).Images.astype(int)
+        numbers("imagenet1k_sample", name).set_index("Model", append=True).Images.astype(int)
         for name in ("b_table2", "equivariance")
     )
     says(

@@ -1,15 +1,22 @@
+"""Stored results, and the tables that are drawn from them."""
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from scipy import stats
 
 import subreg_lib as sr
+from subreg_lib import cli
 from subreg_lib.config import PROFILES
-from subreg_lib.study import Results, Study, cli, open_study, plots, tables
-from subreg_lib.study.results import read_csv, read_examples, write_csv, write_examples
-from subreg_lib.study.table import Table, mean_and_interval
-from tests import toys
+from subreg_lib.models.averaging import MirrorAveraged
+from subreg_lib.study import Notebook, Results, plots
+from subreg_lib.study.results import output_folder, read_rows, write_rows
+from subreg_lib.study.run import measure_runs
+from subreg_lib.study.summaries import Row, summary
+from subreg_lib.study.tables import OURS, Table
+from tests import cells, toys
+
+QUICK = {"epochs": 1, "precision": "float32"}
 
 
 @pytest.fixture(autouse=True)
@@ -17,37 +24,113 @@ def _own_home(tmp_path, monkeypatch):
     monkeypatch.setenv("SUBREG_HOME", str(tmp_path / "home"))
 
 
-def test_intervals_are_over_images_with_seeds_averaged_first():
-    scores = pd.DataFrame({"image": list("abcdeabcf"), "x": [0, 1, 2, 4, 5, 2, 3, 4, np.nan]})
-    assert mean_and_interval(scores, "x") == pytest.approx((3, 2.776445 * (2.5 / 5) ** 0.5))
+def opened(**settings):
+    return Notebook("smoke", settings=QUICK | settings)
 
 
-def test_a_table_holds_the_stored_means_beside_the_papers():
-    study = Study("smoke")
-    rows = study.score(run := study.train("baseline"))
-    table = tables.build("a_table1", Results.of("smoke"))
-    ours = table.ours.loc["Baseline"]
-    assert (ours.Images, ours.Accuracy) == (4, study.accuracy(run))
-    assert (ours.Insertion, ours.Stability) == pytest.approx((rows.insertion.mean(), rows.stability.mean()), abs=1e-4)
-    assert table.frame.Source.tolist() == ["this code"] + ["paper A"] * 8
-    assert tables.build("a_table3", study.results) is None
+def ours(table):
+    return table.frame[table.frame.Source == OURS].set_index("Method")
 
 
-def test_results_of_a_replaced_baseline_are_left_out():
-    study = Study("smoke")
-    study.search_scores(study.train("continued"))
-    assert len(study.results.scores(study.config.model, "continued", "smdl")) == 4
-    study.search_scores(study.train("baseline"))
-    study.train("baseline", epochs=1)
-    assert study.results.stale() == ["vit_tiny_patch16_224/seed0/continued"]
-    assert tables.build("a_table1", study.results) is None
+def by_hand(run, evaluation="smdl", seed=0, epochs=None, **columns):
+    record = {"model": "net", "weights": run, "scored_with": {}, "config": {"epochs": epochs or 1}}
+    record |= {"start": "baseline", "start_weights": "baseline"} if epochs else {}
+    folder = Results(output_folder("smoke") / "results").open("net", seed, run, record)
+    blank = dict.fromkeys(("insertion", "pointing_game", "epg", "deletion", "base_ch", "stability", "area"), 0.5)
+    rows = {"image": list("abcde"), "search": "exact", "precision": "float32", "empty_map": 0, "reverse_ch": 0.5}
+    write_rows(pd.DataFrame(rows | blank | columns), folder / f"{evaluation}.csv")
 
 
-def test_results_scored_on_another_grid_are_not_mixed_in():
-    coarse, fine = Study("smoke", grid=2), Study("smoke")
-    coarse.search_scores(coarse.train("continued"))
-    fine.search_scores(fine.train("baseline"))
-    assert fine.table("a_table1").ours.index.tolist() == ["Baseline"]
+def test_a_table_holds_the_stored_means_beside_the_papers_and_a_run_of_your_own(monkeypatch):
+    notebook = opened()
+    rows = sr.evaluate(notebook.baseline, notebook.data.test, 4)
+    notebook.store("baseline", notebook.baseline, smdl=rows)
+    mine = sr.train(notebook.baseline, notebook.data, lambda model, x, y: model(x).square().mean(), notebook.config())
+    notebook.store("my idea", mine, smdl=sr.evaluate(mine, notebook.data.test, 4))
+    tables = cells.redraw("smoke", monkeypatch)
+    accuracy = sr.evaluate(notebook.baseline, notebook.data.test, metrics=(), config=notebook.config()).correct.mean()
+    row = ours(tables["a_table1"]).loc["Baseline", ["Images", "Accuracy", "Insertion", "Stability"]]
+    assert row.tolist() == pytest.approx([4, accuracy, rows.insertion.mean(), rows.stability.mean()], abs=1e-4)
+    assert tables["a_table1"].frame.Method.tolist()[:2] == ["Baseline", "my_idea"]
+    assert tables["a_table1"].frame.Source.tolist() == [OURS] * 2 + ["paper A"] * 8
+    assert not {"a_table3", "a_table4"} & tables.keys()
+
+
+@pytest.mark.parametrize("change", [{"epochs": 2}, {"grid": 2}])
+def test_results_of_a_baseline_that_has_changed_are_left_out_and_kept(change, tmp_path):
+    first = opened()
+    measure_runs(first, ["baseline", "continued"])
+    before = next(first.folder.glob("results/*/seed0/baseline/smdl.csv")).read_bytes()
+    measure_runs(opened(**change), ["baseline"])
+    assert first.results.stale() == ["vit_tiny_patch16_224/seed0/continued"]
+    assert first.results.rows(first.model_name, "continued", "smdl").empty
+    assert [path.read_bytes() for path in output_folder("replaced").rglob("smdl.csv")] == [before]
+
+
+def test_another_seed_or_fewer_images_lose_nothing():
+    notebook = opened()
+    measure_runs(notebook, ["continued"])
+    first = notebook.results.rows(notebook.model_name, "continued", "smdl")
+    other = sr.train(notebook.baseline, notebook.data, "baseline", notebook.config(seed=5))
+    notebook.store("continued", other, smdl=sr.evaluate(other, notebook.data.test, 2))
+    assert notebook.results.rows(notebook.model_name, "continued", "smdl").equals(first)
+    assert len(read_rows(next(notebook.folder.glob("results/*/seed5/continued/smdl.csv")))) == 2
+    measure_runs(opened(search_limit=2), ["continued"])
+    assert [len(read_rows(path)) for path in output_folder("replaced").rglob("smdl.csv")] == [4]
+
+
+def test_only_equally_trained_runs_are_paired(monkeypatch):
+    by_hand("baseline", unreached=0)
+    for run, epochs, value in [("continued", 1, 0.25), ("gc", 3, 0.5), ("subr", 1, 0.75)]:
+        by_hand(run, epochs=epochs, unreached=value)
+    tables = cells.redraw("smoke", monkeypatch)
+    assert ours(tables["a_table1"]).Unreached.tolist() == [0, 0.25, 0.5, 0.75]
+    assert ours(tables["a_table1_paired"]).Unreached.to_dict() == {"Ranking loss": 0.5}
+    assert "not trained like the control: GC." in tables["a_table1_paired"].note
+    assert tables["claims"].frame.set_index("Than").Verdict["GC"] == "not run"
+
+
+def test_a_notebooks_control_trains_as_long_as_its_method():
+    models = cells.run("04", profile="smoke", settings=QUICK, epochs="2")["models"]
+    assert [sr.read_run(model).config.epochs for model in models.values()] == [2, 2]
+
+
+def test_claims_are_paired_on_the_seeds_that_both_sides_have(monkeypatch):
+    by_hand("continued", stability=[0, 0.1, 0.2, 0.3, 0.4], area=0.2)
+    by_hand("subr", stability=[0.1, 0.3, 0.5, 0.7, 0.9], area=0.3)
+    by_hand("subr", seed=1, stability=0, area=0)
+    by_hand("pretrained", "gradcam", base_ch=0.75)
+    by_hand("pretrained", "rollout", base_ch=0.5)
+    table = cells.redraw("smoke", monkeypatch)["claims"].frame.set_index(["Method", "Has", "Than"])
+    stability = table.loc["Ranking loss", "higher Stability", "More cross-entropy"]
+    assert stability[["Seeds", "Change", "Change ci95"]].tolist() == pytest.approx([1, 0.3, 2.776445 * 0.005**0.5])
+    assert table.Verdict.value_counts()[["holds", "contradicted", "not shown"]].tolist() == [2, 1, 4]
+    assert table.Verdict["Ranking loss", "lower Area", "More cross-entropy"] == "contradicted"
+    assert table.Change["Grad-CAM", "higher Base CH", "Rollout"] == 0.25
+
+
+def test_an_ablation_keeps_to_the_shared_seeds_and_a_run_can_be_paired_with_itself():
+    for run, seed in [("baseline", 0), ("baseline", 1), ("weight_100", 0)]:
+        by_hand(run, seed=seed, flip_iou=0.5)
+    by_hand("baseline", "other", flip_iou=[0.5, 0.5, 0.5, 0.5, 1])
+    results, rows = Results.of("smoke"), [Row("a", "baseline"), Row("b", "weight_100")]
+    assert summary(results, "t", "", rows, ["Area"]).frame.Seeds.tolist() == [2, 1]
+    assert summary(results, "t", "", rows, ["Area"], subjects=rows[1:]).frame.Seeds.tolist() == [1, 1]
+    paired = summary(results, "t", "", rows, ["Flip IoU", "Flip IoU moved"], control={"evaluation": "other"})
+    assert paired.frame[["Flip IoU", "Flip IoU moved"]].iloc[0].tolist() == pytest.approx([-0.1, 0.2])
+
+
+def test_reproduce_adds_a_profiles_further_seeds(monkeypatch):
+    monkeypatch.setitem(PROFILES["smoke"], "repeats", {"seeds": [1], "runs": ["baseline", "averaged"]})
+    notebook = opened()
+    cli.reproduce("smoke", [], [notebook.model_name], {"seed": 0, "settings": QUICK, "processes": "1"}, repeat=True)
+    assert notebook.results.rows(notebook.model_name, "averaged", "smdl").seed.tolist() == ["seed1"] * 4
+
+
+def test_averaging_over_the_mirror_is_flip_stable(precise, data):
+    averaged, images = MirrorAveraged(precise), toys.pictures(3, dtype=torch.float64)
+    torch.testing.assert_close(averaged(images), (precise(images) + precise(images.flip(-1))) / 2)
+    assert sr.evaluate(averaged, data.test, 4, metrics=["overlap"]).quarter_iou.tolist() == [1] * 4
 
 
 def test_users_text_stays_text(tmp_path):
@@ -57,29 +140,24 @@ def test_users_text_stays_text(tmp_path):
     )
     assert r"=cmd\|'a\_b' \& \$x\$ \<b\> \\input" in table.markdown()
     assert r"=cmd$|$'a\_b' \& \$x\$ $<$b$>$ \textbackslash{}input & m & -0.500 \\" in table.latex()
-    assert f",'{text},m,-0.5" in table.write(tmp_path)[0].read_text()
+    table.write(tmp_path)
+    assert f",'{text},m,-0.5" in (tmp_path / "t.csv").read_text()
     frame = pd.DataFrame({"image": [text, "'quoted", "NA", "007"], "x": [1.0, np.nan, 3, 4]})
-    write_csv(frame, tmp_path / "rows.csv")
-    pd.testing.assert_frame_equal(read_csv(tmp_path / "rows.csv"), frame)
-
-
-def test_examples_come_back_as_they_were_stored(tmp_path):
-    model, image = toys.vit(), toys.pictures(1)[0]
-    examples = {"original": [sr.explain(model, image, method=method) for method in ("smdl", "rollout")]}
-    write_examples(examples, tmp_path / "examples.npz")
-    for before, after in zip(examples["original"], read_examples(tmp_path / "examples.npz")["original"], strict=True):
-        assert (repr(after), after.insertion) == (repr(before), before.insertion)
-        assert np.array_equal(after.picture, before.picture)
-        np.testing.assert_allclose(after.heatmap, before.heatmap, atol=1e-3)
+    write_rows(frame, tmp_path / "rows.csv")
+    pd.testing.assert_frame_equal(read_rows(tmp_path / "rows.csv"), frame)
 
 
 @pytest.mark.parametrize("own_data", [False, True])
-def test_publishing_leaves_your_pictures_behind(data, tmp_path, own_data):
-    study = Study("smoke", **({"dataset": str(data.train.root)} if own_data else {}))
-    run = study.train("baseline")
-    study.accuracy(run)
-    study.show(plots.mirror_comparison({r"$\oops{$": study.examples(run)}), "pictures")
-    study.show(plots.histories({r"$\oops{$": run.history}, ["loss"]), "curves")
+def test_examples_come_back_and_publishing_leaves_your_pictures_behind(data, tmp_path, own_data):
+    notebook = opened(**{"dataset": str(data.train.root)} if own_data else {})
+    notebook.store("baseline", model := notebook.baseline)
+    examples = notebook.examples("baseline", model)
+    stored, boxes = notebook.results.examples(notebook.model_name, "baseline", "smdl")
+    for before, after in zip(examples["flip"], stored["flip"], strict=True):
+        assert (repr(after), after.insertion, len(boxes)) == (repr(before), before.insertion, 2)
+        np.testing.assert_allclose(after.heatmap, before.heatmap, atol=1e-3)
+    notebook.show(plots.mirror_comparison({r"$\oops{$": examples}), "pictures")
+    notebook.show(plots.histories({r"$\oops{$": model}, ["loss"]), "curves")
     cli.publish("smoke", tmp_path / "checkout")
     published = {path.name for path in (tmp_path / "checkout").rglob("*") if path.is_file()}
     pictures = set() if own_data else {"pictures.jpg", "smdl.npz", "example_boxes.json"}
@@ -92,50 +170,4 @@ def test_publishing_leaves_your_pictures_behind(data, tmp_path, own_data):
 )
 def test_text_that_cannot_be_converted_is_refused(seed, settings, message):
     with pytest.raises(ValueError, match=message):
-        open_study("smoke", None, None, seed, settings)
-
-
-def test_intervals_widen_when_seeds_disagree():
-    # Images 0..4, and seeds that shift them all by -1, 0, 1: variances of the mean 2.5 / 5 and 1 / 3.
-    scores = pd.DataFrame([{"image": i, "seed": s, "x": i + s} for i in range(5) for s in (-1, 0, 1)])
-    freedom = (1 / 2 + 1 / 3) ** 2 / (1 / 4 / 4 + 1 / 9 / 2)
-    assert mean_and_interval(scores, "x") == pytest.approx((2, (5 / 6) ** 0.5 * stats.t.ppf(0.975, freedom)))
-
-
-def test_intervals_cover_the_truth_when_images_and_seeds_are_both_random():
-    rng, keys = np.random.default_rng(0), pd.DataFrame({"image": np.repeat(range(30), 3), "seed": [0, 1, 2] * 30})
-    draws = (rng.normal(size=(30, 1)) + 0.3 * rng.normal(size=3) + rng.normal(size=(30, 3)) for _ in range(200))
-    found = [mean_and_interval(keys.assign(x=x.ravel()), "x") for x in draws]
-    assert 0.9 <= np.mean([abs(mean) < half for mean, half in found]) <= 0.99
-
-
-def test_averaging_over_the_mirror_is_flip_stable_and_trains_nothing():
-    study = Study("smoke", precision="float32")
-    baseline, averaged = (study.train(name) for name in ("baseline", "averaged"))
-    images = study.batch("test", 3).images
-    torch.testing.assert_close(averaged.model(images), (baseline.model(images) + baseline.model(images.flip(-1))) / 2)
-    assert study.score(averaged).flip_iou.tolist() == [1] * 4
-    assert study.table("a_table1").ours.Minutes[averaged.label] == 0
-
-
-def test_reproduce_adds_a_profiles_further_seeds_and_ablations_keep_to_the_shared_ones(monkeypatch):
-    monkeypatch.setitem(PROFILES["smoke"], "repeats", {"seeds": [1], "runs": ["baseline"]})
-    first = Study("smoke")
-    for name in ("baseline", "weight_100"):
-        first.search_scores(first.train(name))
-    parameters = {"data_dir": None, "seed": 0, "settings": {}, "processes": "1"}
-    cli.reproduce("smoke", [], [first.config.model], parameters, repeat=True)
-    assert first.table("a_table1").ours.Seeds.tolist() == [2]
-    assert first.table("a_table4").ours.Seeds.tolist() == [1, 1]
-
-
-def test_the_precision_table_pairs_a_run_with_itself():
-    study = Study("smoke")
-    run = study.train("continued")
-    low, high = (study.at_precision(run, precision) for precision in ("bfloat16", "float32"))
-    assert (low.precision[0], high.precision[0]) == ("bfloat16", "float32")
-    high.loc[0, "flip_iou"] = low.flip_iou[0] + 0.4
-    high.loc[1:, "flip_iou"] = low.flip_iou[1:]
-    write_csv(high, run.folder / "smdl_float32.csv")
-    row = study.table("precision").ours.loc[run.label]
-    assert (row["Flip IoU"], row["Flip IoU moved"]) == pytest.approx((-0.1, 0.25), abs=1e-4)
+        Notebook("smoke", None, None, seed, settings)

@@ -10,16 +10,15 @@ from torch import nn
 
 from subreg_lib.attribution.explain import explain
 from subreg_lib.attribution.explanation import Explanation
-from subreg_lib.metrics.equivariance import TRANSFORMS
 from subreg_lib.models.inputs import preprocess
 from subreg_lib.progress import watched
 from subreg_lib.study import plots
-from subreg_lib.study.results import figure_bytes
-from subreg_lib.study.tables import EXPLAINERS
+from subreg_lib.study.tables import LABELS
+from subreg_lib.transforms import TRANSFORMS
 
 # Each choice's keywords for `explain`.
-METHODS: dict[str, dict[str, Any]] = {"Drafted search": {"search": "draft"}, "Exact search": {}}
-METHODS |= {label: {"method": name} for name, label in EXPLAINERS.items() if name not in ("uniform", "center")}
+CHOICES: dict[str, dict[str, Any]] = {"Drafted search": {"search": "draft"}, "Exact search": {}}
+CHOICES |= {label: {"method": name} for name, label in LABELS.items() if name not in ("uniform", "center")}
 
 
 class Explorer:
@@ -36,7 +35,7 @@ class Explorer:
         self.choices = {
             "image": widgets.Dropdown(options=list(images)),
             "model": widgets.Dropdown(options=list(models)),
-            "explainer": widgets.Dropdown(options=list(METHODS), value=explainer),
+            "explainer": widgets.Dropdown(options=list(CHOICES), value=explainer),
             "transform": widgets.Dropdown(options=list(TRANSFORMS)),
         }
         self.picks = widgets.IntSlider(min=0, description="picks", layout={"width": "60%"})
@@ -57,7 +56,7 @@ class Explorer:
         tensor, target = preprocess(network, self._images[image]), None
         if transform:  # for the original's class
             tensor, target = TRANSFORMS[transform](tensor[None])[0], self._explanation(image, model, explainer).target
-        return explain(network, tensor, target=target, **METHODS[explainer])
+        return explain(network, tensor, target=target, **CHOICES[explainer])
 
     def _compute(self) -> tuple[Explanation, Explanation, str]:
         *same, transform = (choice.value for choice in self.choices.values())
@@ -78,7 +77,17 @@ class Explorer:
             self._draw()
 
     def _draw(self, _: object = None) -> None:
-        self.picture.value = figure_bytes(plots.explorer_view(*self._shown, self.picks.value), "jpg")
+        (e, moved, transform), picks = self._shown, self.picks.value
+        views = {"original": e, plots.VIEWS[transform]: moved}
+        figure, [row] = plots.panels(1, 5 if e.path else 4, 2.2, 2.55)
+        for (left, right), (view, x) in zip((row[:2], row[2:4]), views.items(), strict=True):
+            title = f"{view}, {picks} picks: p = {x.path.kept[picks]:.2f}" if x.path else view
+            plots.picture(left, x.cutout(picks) if x.path else x.picture, title)
+            plots.picture(right, x.overlay(), f"heat map for {x.label}")
+        if e.path:
+            plots.insertion_curves(row[4], views)
+            row[4].axvline(e.path.area[picks], color="black", linewidth=1)
+        self.picture.value = plots.as_bytes(figure, "jpg")
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
         live = self.widget._repr_mimebundle_() if watched() else {}

@@ -1,25 +1,24 @@
 """A profile's stored results: <model>/seed<n>/<run>/ holds run.json, a CSV for each evaluation, and examples."""
 
-import io
 import json
 import re
 import shutil
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 
-from subreg_lib.attribution import paths
+from subreg_lib import parallel
 from subreg_lib.attribution.explanation import Explanation
+from subreg_lib.runs import SCHEDULE
 from subreg_lib.storage import CHECKOUT, atomic, home, read_json, write_json
 
 type Examples = dict[str, list[Explanation]]  # for each view ("original", "flip", ...), one for each image
 PRIVATE = ".private"  # in the name of a file that shows pictures which are not ours to publish
-_FORMULA = r"^([=+\-@\t\r'])"
 
 
 def output_folder(profile: str) -> Path:
@@ -30,128 +29,121 @@ def file_name(text: str) -> str:
     return re.sub(r"[^\w.-]|^\.", "_", text)
 
 
-def clear_if_outdated(folder: Path, record: dict[str, Any]) -> None:
-    """Scores of other weights, or made with other settings, must not sit beside a new record."""
-    if (folder / "run.json").exists():
-        old = read_json(folder / "run.json")
-        if any(old.get(key) != record[key] for key in ("weights", "scored_with")):
-            shutil.rmtree(folder)
-
-
-def write_csv(frame: pd.DataFrame, path: Path) -> None:
+def as_csv(frame: pd.DataFrame) -> str:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    with atomic(path) as scratch:
-        frame.replace(_FORMULA, r"'\1", regex=True).to_csv(scratch, index=False, float_format="%.5g")
+    safe = frame.replace(r"^([=+\-@\t\r'])", r"'\1", regex=True)
+    return safe.to_csv(index=False, float_format="%.5g", lineterminator="\n")
 
 
-def figure_bytes(figure: Figure, kind: str) -> bytes:
-    """A "png", or a "jpg" for a figure with pictures in it. The figure is closed."""
-    options = {"optimize": True} | ({"quality": 80, "subsampling": 0} if kind == "jpg" else {})
-    figure.savefig(buffer := io.BytesIO(), format=kind, dpi=100, bbox_inches="tight", pil_kwargs=options)
-    plt.close(figure)
-    return buffer.getvalue()
-
-
-def write_figure(figure: Figure, path: Path) -> Path:
-    with atomic(path) as scratch:
-        scratch.write_bytes(figure_bytes(figure, path.suffix[1:]))
-    return path
-
-
-def read_csv(path: Path) -> pd.DataFrame:
+def read_rows(path: Path) -> pd.DataFrame:
     frame = pd.read_csv(path, dtype={"image": str}, keep_default_na=False, na_values=[""])
     return frame.replace("^'", "", regex=True)
+
+
+def write_rows(rows: pd.DataFrame, path: Path) -> None:
+    content = as_csv(rows).encode()
+    if path.exists() and path.read_bytes() != content:
+        set_aside(path)
+    with atomic(path) as scratch:
+        scratch.write_bytes(content)
+
+
+def set_aside(path: Path) -> None:
+    """Results that are replaced are kept, under out/replaced/<time>/."""
+    target = output_folder("replaced").joinpath(str(time.time_ns()), *path.parts[-4:])
+    target.parent.mkdir(parents=True)
+    shutil.move(path, target)
+
+
+def make_way(folder: Path, record: dict[str, Any]) -> None:
+    """Rows of other weights, or measured with other settings, must not sit beside a new record."""
+    old = read_json(folder / "run.json") if (folder / "run.json").exists() else record
+    if any(old.get(key) != record[key] for key in ("weights", "scored_with")):
+        set_aside(folder)
 
 
 @dataclass(frozen=True)
 class Results:
     folder: Path
-    seeds: frozenset[str] | None = None  # read only these, such as "seed0"
 
     @classmethod
     def of(cls, profile: str) -> Results:
         """Your own results if you have any for this profile, and otherwise the published ones."""
         for folder in (output_folder(profile) / "results", CHECKOUT / "data" / "results" / profile):
-            if any(folder.glob("*/*/*/run.json")):
+            if any(folder.glob("*/*/*/*.csv")):
                 return cls(folder)
         raise FileNotFoundError(f"There are no results for {profile} yet. Run: make reproduce PROFILE={profile}")
 
-    def run_folder(self, model: str, seed: int, run: str) -> Path:
-        return self.folder / file_name(model) / f"seed{seed}" / run
-
-    def start(self, model: str, seed: int, run: str, record: dict[str, Any]) -> Path:
+    def open(self, model: str, seed: int, run: str, record: dict[str, Any]) -> Path:
         """A run's folder, with this record and only the results that belong to it."""
-        folder = self.run_folder(model, seed, run)
-        clear_if_outdated(folder, record)
-        write_json(folder / "run.json", {"model": model, **record})
+        folder = self.folder / file_name(model) / f"seed{seed}" / file_name(run)
+        if parallel.rank() == 0:
+            make_way(folder, record)
+            write_json(folder / "run.json", record)
         return folder
 
     def models(self) -> list[str]:
         return sorted({read_json(path)["model"] for path in self.folder.glob("*/*/*/run.json")})
 
-    def _is_current(self, folder: Path) -> bool:
-        """A run is compared only with the baseline it started from, scored in the same way."""
-        record = read_json(folder / "run.json")
-        if "start" not in record:
-            return True
-        path = folder.parent / record["start"] / "run.json"
-        start = read_json(path) if path.exists() else {}
-        return (start.get("weights"), start.get("scored_with")) == (record["start_weights"], record.get("scored_with"))
-
     def stale(self) -> list[str]:
-        folders = (path.parent for path in sorted(self.folder.glob("*/*/*/run.json")))
-        return [folder.relative_to(self.folder).as_posix() for folder in folders if not self._is_current(folder)]
+        """The runs that are left out, because their baseline has changed or was measured in another way."""
+        paths = sorted(self.folder.glob("*/*/*/run.json"))
+        return [path.parent.relative_to(self.folder).as_posix() for path in paths if not _chain(path.parent)]
 
-    def _folders(self, model: str, run: str) -> list[Path]:
-        found = sorted((self.folder / file_name(model)).glob(f"seed*/{run}/run.json"))
-        wanted = (path.parent for path in found if self.seeds is None or path.parents[1].name in self.seeds)
-        return list(filter(self._is_current, wanted))
+    def records(self, model: str, run: str) -> dict[Path, list[dict[str, Any]]]:
+        """Each seed's folder, with its record and that of the run it started from."""
+        paths = sorted((self.folder / file_name(model)).glob(f"seed*/{run}/run.json"))
+        return {path.parent: chain for path in paths if (chain := _chain(path.parent))}
 
-    def minutes(self, model: str, run: str) -> float:
-        """The mean time that its training steps took, without those of the run it started from."""
-        return np.mean([read_json(folder / "run.json").get("seconds", 0) / 60 for folder in self._folders(model, run)])
+    def rows(self, model: str, run: str, evaluation: str) -> pd.DataFrame:
+        """One for each image and seed; none if that evaluation has not been run."""
+        files = [folder / f"{evaluation}.csv" for folder in self.records(model, run)]
+        frames = [read_rows(path).assign(seed=path.parents[1].name) for path in files if path.exists()]
+        return pd.concat(frames, ignore_index=True) if frames else pd.DataFrame(columns=["image", "seed"])
 
-    def scores(self, model: str, run: str, evaluation: str) -> pd.DataFrame:
-        """One row for each image and seed; empty if that evaluation has not been run."""
-        files = [folder / f"{evaluation}.csv" for folder in self._folders(model, run)]
-        frames = [read_csv(path).assign(seed=path.parents[1].name) for path in files if path.exists()]
-        return pd.concat(frames, ignore_index=True) if frames else pd.DataFrame()
+    def unequal_seeds(self, model: str, run: str, control: str) -> set[str]:
+        """Where both trained on from a baseline, or only the control did, but not equally long on one schedule."""
+        ours, theirs = ({f.parent.name: c for f, c in self.records(model, name).items()} for name in (run, control))
+        both = [seed for seed in ours.keys() & theirs if "config" in ours[seed][0] and len(theirs[seed]) > 1]
+        return {seed for seed in both if _effort(ours[seed]) != _effort(theirs[seed])}
 
-    def examples(self, model: str, run: str, method: str) -> Examples:
-        """The first seed's; empty if none are stored."""
-        files = [path for folder in self._folders(model, run) for path in folder.glob(f"{method}.*npz")]
-        return read_examples(files[0]) if files else {}
-
-    def example_boxes(self, model: str, run: str) -> list[list[list[float]]]:
-        return read_json(next(path for folder in self._folders(model, run) for path in folder.glob("example_boxes.*")))
+    def examples(self, model: str, run: str, method: str) -> tuple[Examples, list[Any]]:
+        """The first seed's, and their boxes; empty if none are stored."""
+        for file in (path for folder in self.records(model, run) for path in folder.glob(f"{method}.*npz")):
+            with np.load(file, allow_pickle=False) as stored:
+                index, arrays = json.loads(str(stored["index"])), dict(stored)
+            found: Examples = {view: [] for view in index}
+            for view, prefix, plain in ((v, f"{v}/{n}/", plain) for v in index for n, plain in enumerate(index[v])):
+                own = {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+                found[view].append(Explanation.from_parts(plain, own))
+            return found, read_json(next(file.parent.glob("example_boxes.*")))
+        return {}, []
 
     @property
     def private(self) -> bool:
         return any(self.folder.rglob(f"*{PRIVATE}.*"))
 
 
-def write_examples(examples: Examples, path: Path) -> None:
+def _chain(folder: Path) -> list[dict[str, Any]]:
+    """A run's record and its start's. Empty if the stored start is another one, or was measured in another way."""
+    record = read_json(folder / "run.json")
+    if "start" not in record:
+        return [record]
+    start = read_json(path) if (path := folder.parent / record["start"] / "run.json").exists() else {}
+    same = (start.get("weights"), start.get("scored_with")) == (record["start_weights"], record.get("scored_with"))
+    return [record, start] if same else []
+
+
+def _effort(chain: list[dict[str, Any]]) -> list[Any]:
+    return [sum(record["config"]["epochs"] for record in chain), *map(chain[0]["config"].get, sorted(SCHEDULE))]
+
+
+def write_examples(examples: Examples, boxes: Sequence[Any], folder: Path, method: str, private: str) -> None:
+    index = {view: [e.to_parts()[0] for e in found] for view, found in examples.items()}
     arrays: dict[str, Any] = {}
-    index: dict[str, list[dict[str, Any]]] = {}
-    for view, explanations in examples.items():
-        for number, e in enumerate(explanations):
-            fields = vars(e) | {"heatmap": e.heatmap.astype(np.float16), "path": None}
-            fields |= {f"path.{name}": value for name, value in (vars(e.path) if e.path else {}).items()}
-            arrays |= {f"{view}/{number}/{k}": v for k, v in fields.items() if isinstance(v, np.ndarray)}
-            index.setdefault(view, []).append({k: v for k, v in fields.items() if not isinstance(v, np.ndarray)})
-    with atomic(path) as scratch:
+    for prefix, e in ((f"{view}/{n}/", e) for view in examples for n, e in enumerate(examples[view])):
+        own = e.to_parts()[1] | {"heatmap": e.heatmap.astype(np.float16)}
+        arrays |= {prefix + name: array for name, array in own.items()}
+    write_json(folder / f"example_boxes{private}.json", [own.tolist() for own in boxes])
+    with atomic(folder / f"{method}{private}.npz") as scratch:
         np.savez_compressed(scratch, index=json.dumps(index), **arrays)
-
-
-def read_examples(path: Path) -> Examples:
-    with np.load(path, allow_pickle=False) as stored:
-        arrays = dict(stored)
-
-    def restore(prefix: str, fields: dict[str, Any]) -> Explanation:
-        fields |= {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
-        curves = {name.removeprefix("path."): fields.pop(name) for name in list(fields) if name.startswith("path.")}
-        restored = {"heatmap": fields["heatmap"].astype(np.float32), "path": paths.Path(**curves) if curves else None}
-        return Explanation(**fields | restored)
-
-    index = json.loads(str(arrays["index"]))
-    return {view: [restore(f"{view}/{n}/", fields) for n, fields in enumerate(rows)] for view, rows in index.items()}

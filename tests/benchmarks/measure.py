@@ -13,8 +13,9 @@ from PIL import Image
 
 import subreg_lib as sr
 from subreg_lib.data.pictures import image_names, read_image
-from subreg_lib.models.runtime import default_device, native_bfloat16
+from subreg_lib.models.runtime import native_bfloat16
 from subreg_lib.objective import Objective
+from subreg_lib.parallel import own_device
 
 MODELS = {
     "DeiT-Ti": "deit_tiny_patch16_224.fb_in1k",
@@ -23,7 +24,7 @@ MODELS = {
     "ResNet-18": "resnet18.a1_in1k",
 }
 DEIT, VIT_B, _, RESNET = MODELS
-DEVICE = default_device()
+DEVICE = own_device()
 PRECISIONS = ["float32", *(["bfloat16"] if native_bfloat16(DEVICE) else [])]
 PLAIN = "plain transcription, float32"
 

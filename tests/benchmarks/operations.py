@@ -107,7 +107,10 @@ def workflow(folder, images):
         "draft search": {"search": "draft"},
         "gradcam": {"method": "gradcam"},
     }.items():
-        found = measure(partial(sr.evaluate, trained.result, data.test, 5, precision=precision, **options))
+        with TemporaryDirectory() as empty:  # rows are stored, as by default, but none is found
+            found = measure(
+                partial(sr.evaluate, trained.result, data.test, 5, precision=precision, cache=empty, **options)
+            )
         yield row(
             f"evaluate at 128 px, {name}",
             DEIT,
@@ -123,7 +126,7 @@ def scaling(folder, images):
     model = sr.load_model(config.model, num_classes=len(test.classes), **config.model_options)
     for count in (10, 100, 1000):  # the first is a warm-up
         many = replace(test, records=[test.records[i % len(test)] for i in range(count)])
-        found = measure(partial(sr.evaluate, model, many, search="draft", precision="float32"))
+        found = measure(partial(sr.evaluate, model, many, search="draft", precision="float32", cache=False))
         if count > 10:
             yield row("evaluate, draft search", "2-block ViT", count, "float32", found)
 

@@ -5,12 +5,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import subreg_lib as sr
 from subreg_lib import cost
-from subreg_lib.config import PROFILES, RUNS, plan
+from subreg_lib.config import PROFILES, plan
 from tests.benchmarks.measure import DEVICE, MODELS
 
 ASSUMED_FLOPS = 250e12  # a quarter of an H100's bfloat16 peak
 REGIONS = 49
-RANKING = [name for name, run in RUNS.items() if run["method"] == "subr" and name not in ("weight_010", "subr_exact")]
+RANKING = ["subr"] * 10  # notebook 03's, and those of the two ablations
 PROMPTS = ["linear", "mlp", "vpt_deep", "vpt_shallow", "vpt_shallow_cgc"]
 # A profile's training and test images, and the parts of its study with their runs.
 STUDIES = {
@@ -47,7 +47,8 @@ def _pass_seconds(model):
 
 
 def _passes(profile, name, run, train, test):
-    config = sr.Config.from_profile(profile, run, model=name)
+    exact, run = run == "subr_exact", run.removesuffix("_exact")
+    config = sr.Config.from_profile(profile, run, model=name, exact_recipe=exact)
     training = config.epochs * train * cost.training_passes(plan(profile, run, name)["method"], config, REGIONS)
     searches = sum(cost.search_passes("exact", REGIONS, share) for share in (1, 0.3))  # the image's, and its mirror's
     return training + 4 * test + (run not in PROMPTS) * min(test, config.search_limit or test) * searches

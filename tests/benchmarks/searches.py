@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import subreg_lib as sr
-from subreg_lib.attribution.paths import THRESHOLD, Path, trace
+from subreg_lib.attribution.paths import SearchPath, trace
 from subreg_lib.attribution.regions import label_maps
 from subreg_lib.attribution.views import Views
 from subreg_lib.metrics.overlap import QUARTER, iou
@@ -84,7 +84,7 @@ def _greedy(model, image, precision):
         path = sr.explain(model, image, precision=precision).path
         write_json(file, {name: getattr(path, name).tolist() for name in ("order", "kept", "removed")})
     stored = read_json(file)
-    return Path(grid(model, image).cpu().numpy(), **{name: np.array(values) for name, values in stored.items()})
+    return SearchPath(grid(model, image).cpu().numpy(), **{name: np.array(values) for name, values in stored.items()})
 
 
 def _by_gradcam(model, image, label):
@@ -92,7 +92,7 @@ def _by_gradcam(model, image, label):
     heat, regions = torch.from_numpy(sr.explain(model, image, method="gradcam").heatmap), grid(model, image).cpu()
     rank = regions.flatten().bincount(heat.flatten()).argsort(descending=True, stable=True).argsort()
     with inference(model) as net:
-        return trace(Views(net, image[None], rank[regions][None], "black"), label[None])[0]
+        return trace(Views(net, image[None], label[None], rank[regions][None], "black"))[0]
 
 
 def qualities(name, folder, count, precisions):
@@ -106,7 +106,7 @@ def qualities(name, folder, count, precisions):
             scores = {
                 "insertion": path.insertion(),
                 "deletion": path.deletion(),
-                "area": path.area[path.stop(THRESHOLD)],
+                "area": path.area[path.stop(sr.Search.threshold)],
             }
             scores["agreement"] = iou(path.mask(quarter), greedy.mask(quarter))
             yield {"model": name, "image": number, "order": kind, **scores, "random_weights": load.random}

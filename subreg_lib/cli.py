@@ -17,9 +17,10 @@ import traitlets.config
 from subreg_lib.checks import check_choice
 from subreg_lib.config import PROFILES
 from subreg_lib.storage import CHECKOUT, read_json
-from subreg_lib.study.notebook import as_mapping, open_study
-from subreg_lib.study.results import PRIVATE, clear_if_outdated, file_name, output_folder
-from subreg_lib.study.run import score_runs
+from subreg_lib.study.notebook import Notebook
+from subreg_lib.study.parameters import as_mapping
+from subreg_lib.study.results import PRIVATE, file_name, make_way, output_folder
+from subreg_lib.study.run import measure_runs
 
 NOTEBOOKS = CHECKOUT / "notebooks"
 SUMMARY = "11"  # reads every model's results, so it runs once
@@ -92,7 +93,7 @@ def reproduce(
                 execute(number, model)
         for seed in repeats.get("seeds", ()) if repeat else ():
             print(f"Seed {seed} ({model})", flush=True)
-            score_runs(open_study(profile, model_name=model, **parameters | {"seed": seed}), repeats["runs"])
+            measure_runs(Notebook(profile, model_name=model, **parameters | {"seed": seed}), repeats["runs"])
     if SUMMARY in numbers:
         execute(SUMMARY, models[0])
     print(f"Notebooks, results, tables and figures are in {output_folder(profile)}")
@@ -128,7 +129,7 @@ def publish(profile: str, checkout: Path = CHECKOUT) -> None:
     results, leave = checkout / "data" / "results" / profile, shutil.ignore_patterns(f"*{PRIVATE}.*", ".*")
     for record in folder.glob("results/*/*/*/run.json"):
         target = results / record.parent.relative_to(folder / "results")
-        clear_if_outdated(target, read_json(record))
+        make_way(target, read_json(record))
         shutil.copytree(record.parent, target, ignore=leave, dirs_exist_ok=True)
     if (folder / "figures").exists():
         shutil.copytree(folder / "figures", checkout / "figures" / profile, ignore=leave, dirs_exist_ok=True)
@@ -138,7 +139,7 @@ def publish(profile: str, checkout: Path = CHECKOUT) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m subreg_lib.study.cli", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m subreg_lib.cli", description=__doc__)
     parser.add_argument("command", choices=["reproduce", "publish", "audit"])
     for name, default in {
         "profile": "demo",
