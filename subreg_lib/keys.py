@@ -1,26 +1,23 @@
 """What a stored result depends on, as a short key. Anything that cannot be described gets a new key each time."""
 
+import dis
 import hashlib
-import os
-import site
+import re
 import sysconfig
 import uuid
-from collections.abc import Mapping
-from enum import Enum
-from functools import partial
-from inspect import getclosurevars
+from collections.abc import Iterator
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from subreg_lib.storage import digest
 
 # Installed code is known by its name. A user's own is read, since it changes from one call to the next.
-_INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), f"{Path(__file__).parent}{os.sep}", "<frozen")
+_FOLDERS = (re.escape(str(folder)) for folder in (sysconfig.get_path("stdlib"), Path(__file__).parent))
+_INSTALLED = re.compile(rf"({'|'.join(_FOLDERS)}|.*-packages)[/\\]|<frozen")
 # A module's attributes that do not bear on what it computes.
 _IDLE = {"training", "pretrained_cfg", "default_cfg", "subreg_run", "subreg_recipe", "feature_info"}
 
@@ -29,28 +26,23 @@ def key(*parts: Any) -> str:
     """Changes with any value in `parts`, at any depth: weights, attributes, hooks, a function's code and globals."""
     try:
         return digest(_describe(parts, {}))
-    except RecursionError, ValueError:  # too deep, or a closure that is not filled yet
+    except Exception:  # such as an open file, or a compiled object
         return uuid.uuid4().hex[:16]
 
 
 def _describe(x: Any, seen: dict[int, Any]) -> Any:
-    if x is None or isinstance(x, str | int | float):
-        return x
-    if isinstance(x, os.PathLike | Enum | bytes | range | slice | np.generic | torch.dtype | BuiltinFunctionType):
-        return getattr(x, "__name__", repr(x))
-    if isinstance(x, ModuleType) and getattr(x, "__file__", _INSTALLED[0]).startswith(_INSTALLED):
-        return x.__name__
-    if isinstance(x, Tensor):
-        flat = x.detach().cpu().contiguous().view(-1).view(torch.uint8)
-        return str(x.dtype), x.shape, hashlib.sha256(flat.numpy().data).hexdigest()
-    if isinstance(x, np.ndarray):
-        return str(x.dtype), x.shape, hashlib.sha256(x.tobytes()).hexdigest()
-    if isinstance(x, set | frozenset):
-        return sorted(str(_describe(item, seen)) for item in x)
-    if isinstance(x, list | tuple):
-        return [_describe(item, seen) for item in x]
-    if isinstance(x, Mapping):
-        return [_describe(item, seen) for item in x.items()]
+    match x:
+        case None | str() | int() | float():
+            return x
+        case bytes():
+            return hashlib.sha256(x).hexdigest()
+        case Tensor():
+            flat = x.detach().cpu().contiguous().view(-1).view(torch.uint8)
+            return str(x.dtype), x.shape, hashlib.sha256(flat.numpy().data).hexdigest()
+        case set() | frozenset():
+            return sorted(str(_describe(item, seen)) for item in x)
+        case list() | tuple() | dict():
+            return [_describe(item, seen) for item in (x.items() if isinstance(x, dict) else x)]
     if id(x) in seen:
         return seen[id(x)][1]
     # Holding x keeps its id from being used again. A module that comes up again is named by its place, since two
@@ -66,44 +58,37 @@ def _contents(x: Any) -> Any:
     match x:
         case CodeType():  # without its file and line numbers, which differ between two runs of a notebook
             return x.co_code, x.co_consts, x.co_names
-        case FunctionType() if x.__code__.co_filename.startswith(_INSTALLED):
-            return x.__module__, x.__qualname__, [cell.cell_contents for cell in x.__closure__ or ()]
         case FunctionType():
-            used = {name: x.__globals__[name] for name in _names(x.__code__) if name in x.__globals__}
-            return x.__code__, x.__defaults__, x.__kwdefaults__, getclosurevars(x).nonlocals, used
+            closure = [cell.cell_contents for cell in x.__closure__ or ()]
+            if _INSTALLED.match(x.__code__.co_filename):
+                return x.__module__, x.__qualname__, closure
+            used = {name: x.__globals__[name] for name in _globals(x.__code__) if name in x.__globals__}
+            return x.__code__, x.__defaults__, x.__kwdefaults__, closure, used
+        case BuiltinFunctionType():
+            return x.__qualname__, x.__self__
         case MethodType():
             return x.__func__, x.__self__
-        case partial():
-            return x.func, x.args, x.keywords
-        case property():
-            return x.fget
-        case staticmethod() | classmethod():
-            return x.__func__
-        case type():  # its methods and constants, and those of its bases
-            members = {name: value for name, value in vars(x).items() if _is_own(value) or _is_constant(name, value)}
-            return x.__qualname__, members, x.__bases__
+        case type():
+            members = {name: getattr(one, "fget", getattr(one, "__func__", one)) for name, one in vars(x).items()}
+            return x.__qualname__, x.__bases__, {name: one for name, one in members.items() if _counts(name, one)}
         case ModuleType():
-            return {name: value for name, value in vars(x).items() if not name.startswith("__")}
+            own = not _INSTALLED.match(getattr(x, "__file__", None) or "<frozen")
+            return x.__name__, {name: value for name, value in vars(x).items() if own and not name.startswith("__")}
         case nn.Module():  # hooks are filed under running numbers, which mean nothing
             state = {k: list(v.values()) if "hook" in k and isinstance(v, dict) else v for k, v in vars(x).items()}
             return type(x), {name: state[name] for name in sorted(state.keys() - {*_IDLE, *getattr(x, "unkeyed", ())})}
-    if type(x).__module__ == "builtins" or not hasattr(x, "__dict__") or type(x).__module__.startswith("torch._C"):
-        return uuid.uuid4().hex if " at 0x" in repr(x) else repr(x)
-    return type(x), vars(x)
+    # What pickle would store of it.
+    return [list(part) if isinstance(part, Iterator) else part for part in x.__reduce_ex__(4)]
 
 
-def _names(code: CodeType) -> list[str]:
-    """The global names that this code, or a function inside it, may read."""
-    return [
-        *code.co_names,
-        *(name for inner in code.co_consts if isinstance(inner, CodeType) for name in _names(inner)),
-    ]
+def _globals(code: CodeType) -> list[str]:
+    """The global names that this code, or a function inside it, reads."""
+    inner = (name for const in code.co_consts if isinstance(const, CodeType) for name in _globals(const))
+    return [*(step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"), *inner]
 
 
-def _is_own(member: Any) -> bool:
-    function = getattr(member, "fget", None) or getattr(member, "__func__", member)
-    return isinstance(function, FunctionType) and not function.__code__.co_filename.startswith((*_INSTALLED, "<string"))
-
-
-def _is_constant(name: str, value: Any) -> bool:
-    return not name.startswith("_") and isinstance(value, str | int | float | tuple | list | Tensor)
+def _counts(name: str, member: Any) -> bool:
+    """Of a class's members, its constants and the methods that the user wrote."""
+    if isinstance(member, FunctionType):
+        return not _INSTALLED.match(member.__code__.co_filename) and "__annotate" not in name
+    return not name.startswith("_") and isinstance(member, str | int | float | tuple | list | Tensor)

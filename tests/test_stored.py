@@ -7,11 +7,18 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
+from collections import deque
+from functools import partial
+from types import SimpleNamespace
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
+from PIL import Image
 from torch import nn
+from torchvision.transforms import v2
 
 import subreg_lib as sr
 from subreg_lib import evaluation, runs, storage, training
@@ -96,6 +103,27 @@ def test_a_functions_key_covers_its_code_defaults_globals_and_helpers_but_not_it
     assert key_of(1, "x", 2) == key_of(1, "x", 2, file="<cell 7>", above="\n\n")
     others = [(2, "x", 2), (1, "-x", 2), (1, "x", 3), ("torch.ones(2)", "x", 2), ("torch.zeros(2)", "x", 2)]
     assert len({key_of(1, "x", 2), *(key_of(*values) for values in others)}) == 6
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: pd.DataFrame({"x": [0] * 500 + [n] + [0] * 500, "name": "a"}),
+        lambda n: np.arange(2000) % (n + 900),
+        lambda n: deque([n]),
+        lambda n: Image.new("L", (4, 4), n),
+        lambda n: partial(torch.roll, shifts=n),
+        lambda n: v2.Compose([v2.GaussianBlur(3, n)]),
+        lambda n: torch.full((3,), n).add,
+        lambda n: SimpleNamespace(inner={"config": sr.Config(seed=n), "device": torch.device("cpu")}),
+    ],
+)
+def test_a_key_follows_the_contents_of_any_object(make):
+    assert key(make(1)) == key(make(1)) != key(make(2))
+
+
+def test_what_cannot_be_described_is_never_taken_for_the_same():
+    assert key(lock := threading.Lock()) != key(lock)
 
 
 def test_a_regulariser_with_a_plain_init_has_a_run_for_each_strength(baseline, data, config):
