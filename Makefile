@@ -5,7 +5,7 @@ BIN := .venv/bin
 
 # Options reach the command through the environment, so a path with spaces or quotes stays one argument.
 export PROFILE DATA MODEL NOTEBOOKS SEED SETTINGS PROCESSES OPTIONS IMAGES ONLY
-CLI := $(BIN)/python -m subreg_lib.cli
+CLI := $(BIN)/python -m notebooks.cli
 
 .PHONY: help install demo audit reproduce publish lab lint test bench
 

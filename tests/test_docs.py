@@ -16,7 +16,7 @@ import torch.distributed.run
 from PIL import Image
 
 import subreg_lib as sr
-from subreg_lib import cli
+from notebooks import cli
 from subreg_lib.config import PROFILES
 from subreg_lib.study.parameters import as_mapping
 from tests.quoted import PAGES

@@ -10,7 +10,7 @@ import papermill
 import pytest
 
 import subreg_lib as sr
-from subreg_lib import cli
+from notebooks import cli
 from subreg_lib.config import PROFILES
 from subreg_lib.models.heads import name_classes
 from tests.toys import ROOT

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import subreg_lib as sr
-from subreg_lib import cli
+from notebooks import cli
 from subreg_lib.config import PROFILES
 from subreg_lib.models.averaging import MirrorAveraged
 from subreg_lib.study import Notebook, Results, plots

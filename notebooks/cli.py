@@ -139,7 +139,7 @@ def publish(profile: str, checkout: Path = CHECKOUT) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m subreg_lib.cli", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m notebooks.cli", description=__doc__)
     parser.add_argument("command", choices=["reproduce", "publish", "audit"])
     for name, default in {
         "profile": "demo",
