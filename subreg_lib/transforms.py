@@ -41,8 +41,8 @@ class Transform:
         cls, name: str, *, zoom: float = 1, degrees: float = 0, shift: tuple[float, float] = (0, 0)
     ) -> Transform:
         """Zoom and turn anticlockwise about the centre, then shift right and down by shares of the sides."""
-        warp = partial(_affine, zoom=zoom, degrees=degrees, shift=shift)
-        return cls(name, warp, partial(warp, backwards=True))
+        move = partial(_affine, zoom=zoom, degrees=degrees, shift=shift)
+        return cls(name, move, partial(move, backwards=True))
 
     @property
     def back(self) -> Transform:
@@ -87,16 +87,19 @@ class Transform:
         return sources.clamp(min=0).minimum(torch.tensor(size)[:, None, None] - 1)
 
 
+def warp(x: Tensor, matrices: Tensor) -> Tensor:
+    """Each image read through its (2, 3) affine matrix, on a grid from -1 to 1. Edges repeat."""
+    precise = x.to(torch.promote_types(x.dtype, torch.float32))  # 16-bit coordinates would be off by a pixel
+    with torch.autocast(x.device.type, enabled=False):
+        grid = F.affine_grid(matrices.to(precise).expand(len(x), 2, 3), list(x.shape), align_corners=False)
+        return F.grid_sample(precise, grid, padding_mode="border", align_corners=False).to(x.dtype)
+
+
 def _affine(x: Tensor, zoom: float, degrees: float, shift: tuple[float, float], backwards: bool = False) -> Tensor:
-    """Edges repeat."""
     cos, sin = (zoom * f(math.radians(degrees)) for f in (math.cos, math.sin))
     aspect = x.shape[-2] / x.shape[-1]  # the grid runs from -1 to 1 along both sides
     matrix = torch.tensor([[cos, sin * aspect, 2 * shift[0]], [-sin / aspect, cos, 2 * shift[1]], [0, 0, 1.0]])
-    precise = x.to(torch.promote_types(x.dtype, torch.float32))  # 16-bit coordinates would be off by a pixel
-    reads = (matrix if backwards else matrix.inverse())[:2].to(precise).expand(len(x), -1, -1)
-    with torch.autocast(x.device.type, enabled=False):
-        grid = F.affine_grid(reads, list(x.shape), align_corners=False)
-        return F.grid_sample(precise, grid, padding_mode="border", align_corners=False).to(x.dtype)
+    return warp(x, (matrix if backwards else matrix.inverse())[:2])
 
 
 def _mirror(x: Tensor) -> Tensor:

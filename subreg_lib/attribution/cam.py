@@ -102,45 +102,24 @@ def gradient_cam(found: Activations, *, pooled: bool = True) -> Maps:
     return (weights * found.values).sum(1).relu()
 
 
-def gradcam(
-    net: Classifier,
-    images: Images,
-    targets: Labels | None,
-    prompt_mean: bool = False,
-    layer: Layer = None,
-    reshape: Reshape = None,
-) -> tuple[Maps, Logits]:
+def gradcam(net: Classifier, images: Images, targets: Labels | None, **where: Any) -> tuple[Maps, Logits]:
     """Grad-CAM (Selvaraju et al., 2017)."""
-    found = activations(net, images, targets, prompt_mean, layer, reshape)
+    found = activations(net, images, targets, **where)
     return gradient_cam(found), found.logits
 
 
-def gradcam_plus_plus(
-    net: Classifier,
-    images: Images,
-    targets: Labels | None,
-    prompt_mean: bool = False,
-    layer: Layer = None,
-    reshape: Reshape = None,
-) -> tuple[Maps, Logits]:
+def gradcam_plus_plus(net: Classifier, images: Images, targets: Labels | None, **where: Any) -> tuple[Maps, Logits]:
     """Grad-CAM++ (Chattopadhay et al., 2018): w_c = sum_ij relu(g) g^2 / (2 g^2 + g^3 sum_ij A)."""
-    values, g, logits = activations(net, images, targets, prompt_mean, layer, reshape)
+    values, g, logits = activations(net, images, targets, **where)
     # The 1e-6 is pytorch-grad-cam's. A ViT's gradients are small enough for it to shape the map.
     denominator = 2 * g**2 + values.sum((2, 3), keepdim=True) * g**3 + 1e-6
     weights = (g.relu() * g**2 / denominator).nan_to_num(0, 0, 0).sum((2, 3), keepdim=True)
     return (weights * values).sum(1).relu(), logits
 
 
-def scorecam(
-    net: Classifier,
-    images: Images,
-    targets: Labels | None,
-    prompt_mean: bool = False,
-    layer: Layer = None,
-    reshape: Reshape = None,
-) -> tuple[Maps, Logits]:
+def scorecam(net: Classifier, images: Images, targets: Labels | None, **where: Any) -> tuple[Maps, Logits]:
     """Score-CAM (Wang et al., 2020): w is the softmax over channels of the logit of the image masked by each one."""
-    values, _, logits = activations(net, images, targets, prompt_mean, layer, reshape)
+    values, _, logits = activations(net, images, targets, **where)
     scores = []
     for image, channels, target in zip(images.to(net.device), values, or_predicted(targets, logits), strict=True):
         for part in channels.split(net.chunk(images)):

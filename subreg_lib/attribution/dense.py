@@ -1,5 +1,6 @@
 """The table of dense explainers, and their maps at the input's size."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -35,6 +36,12 @@ EXPLAINERS: dict[str, tuple[Callable[..., tuple[Maps, Logits]], Callable[[Maps],
     "uniform": (uniform, cam.peak_to_one),
     "center": (center, cam.peak_to_one),
 }
+
+
+def options_of(method: str) -> list[str]:
+    """The keywords that this explainer takes. A CAM hands its own on to `activations`."""
+    names = list(inspect.signature(EXPLAINERS[method][0]).parameters)[3:]
+    return ["prompt_mean", "layer", "reshape"] if names == ["where"] else names
 
 
 def _own(function: MapFunction) -> Callable[..., tuple[Maps, Logits]]:

@@ -1,6 +1,5 @@
 """The one way from a batch to its maps, which `explain` and `evaluate` share."""
 
-import inspect
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import torch
 from torch import nn
 
 from subreg_lib.attribution.cam import or_predicted
-from subreg_lib.attribution.dense import EXPLAINERS, MapFunction, dense_maps
+from subreg_lib.attribution.dense import EXPLAINERS, MapFunction, dense_maps, options_of
 from subreg_lib.attribution.paths import SearchPath
 from subreg_lib.attribution.search import Search, greedy_search
 from subreg_lib.attribution.views import Views
@@ -46,10 +45,9 @@ class Explainer:
         own = {field.name: settings.pop(field.name) for field in fields(Search) if field.name in settings}
         search = Search.of(search, **own if isinstance(search, Search) else config.search_fields | own)
 
-        allowed: list[str] = []
         if not callable(method):
             check_choice("method", method, [SEARCH, *EXPLAINERS])
-            allowed = list(inspect.signature(EXPLAINERS[method][0]).parameters)[3:] if method in EXPLAINERS else []
+        allowed = options_of(method) if isinstance(method, str) and method != SEARCH else []
         for name in settings.keys() - set(allowed):
             own_options = ", ".join(allowed) or "none"
             raise ValueError(f"Unknown option {name!r} for method {method!r}, whose own are: {own_options}.")

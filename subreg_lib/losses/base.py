@@ -63,4 +63,4 @@ class Regulariser(nn.Module):
         return terms[self.name]
 
     def forward(self, model: nn.Module, images: Images, labels: Labels) -> Tensor:
-        return self.combine(takes_batch(type(self).terms)(self, model, images, labels))
+        return self.combine(self.terms(model, images, labels))

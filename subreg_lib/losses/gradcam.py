@@ -11,11 +11,12 @@ from torchvision.transforms import RandomResizedCrop
 
 from subreg_lib.attribution.cam import Reshape, activations, gradient_cam
 from subreg_lib.checks import check_range
-from subreg_lib.losses.base import Regulariser, Seeds
+from subreg_lib.losses.base import Regulariser, Seeds, Terms, takes_batch
 from subreg_lib.models.families import any_size
 from subreg_lib.models.runtime import Classifier
 from subreg_lib.models.taps import Layer
 from subreg_lib.shapes import Images, Labels, Maps
+from subreg_lib.transforms import warp
 
 GC_CELLS = 196  # GC's weight of 25 was set for a mean over this many cells
 EPSILON = 1e-8  # an all-zero map stays zero
@@ -35,11 +36,10 @@ class _CAMLoss(Regulariser):
         self, model: nn.Module, images: Images, targets: Labels | None, labels: Labels
     ) -> tuple[Maps, Labels, Tensor]:
         """The maps, the predicted classes, and the labels' cross-entropy."""
-        net, training = Classifier(model), torch.is_grad_enabled()
-        with torch.inference_mode(False):  # a map takes a gradient, even where the loss does not
-            images = images.clone() if images.is_inference() else images
-            targets = None if targets is None else targets.clone()
-            found = activations(net, images, targets, False, self.layer, self.reshape, differentiable=training)
+        net = Classifier(model)
+        found = activations(
+            net, images, targets, False, self.layer, self.reshape, differentiable=torch.is_grad_enabled()
+        )
         cross_entropy = F.cross_entropy(net.for_targets(found.logits, labels), labels)
         return gradient_cam(found, pooled=self.pooled), found.logits.argmax(1), cross_entropy
 
@@ -67,7 +67,8 @@ class GradCAMConsistencyLoss(_CAMLoss):
     name = "gc"
     shrink: bool = False  # scale the composite down to the input size: four times fewer tokens
 
-    def terms(self, model: nn.Module, images: Images, labels: Labels, seeds: Seeds = None) -> dict[str, Tensor]:
+    @takes_batch
+    def terms(self, model: nn.Module, images: Images, labels: Labels, seeds: Seeds = None) -> Terms:
         single, _, cross_entropy = self._cam(model, images, labels, labels)
         composite, quadrant = composites(images, labels)
         expected = _tile(single[:, None] * quadrant[..., None, None])
@@ -81,10 +82,7 @@ class GradCAMConsistencyLoss(_CAMLoss):
             raise
         actual = F.interpolate(actual[:, None], expected.shape[-2:], mode="bilinear")[:, 0]
         actual, expected = (F.normalize(maps.flatten(1), p=1, eps=EPSILON) for maps in (actual, expected))
-        return {
-            self.name: (actual - expected).abs().sum(1).mean() / GC_CELLS,
-            "cross_entropy": cross_entropy,
-        }
+        return {self.name: (actual - expected).abs().sum(1).mean() / GC_CELLS, "cross_entropy": cross_entropy}
 
 
 def random_crops(images: Images, min_area: float) -> Tensor:
@@ -98,12 +96,6 @@ def random_crops(images: Images, min_area: float) -> Tensor:
             [[flip * w / width, 0, (2 * left + w) / width - 1], [0, h / height, (2 * top + h) / height - 1]]
         )
     return torch.tensor(matrices, dtype=torch.float64)
-
-
-def warp(x: Tensor, matrices: Tensor) -> Tensor:
-    with torch.autocast(x.device.type, enabled=False):  # bfloat16 coordinates would be off by a pixel
-        grid = F.affine_grid(matrices.to(x), list(x.shape), align_corners=False)
-        return F.grid_sample(x, grid, padding_mode="border", align_corners=False)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -120,7 +112,8 @@ class ContrastiveGradCAMLoss(_CAMLoss):
         check_range("temperature", self.temperature, 1e-6)
         check_range("min_crop", self.min_crop, 0, 1)
 
-    def terms(self, model: nn.Module, images: Images, labels: Labels, seeds: Seeds = None) -> dict[str, Tensor]:
+    @takes_batch
+    def terms(self, model: nn.Module, images: Images, labels: Labels, seeds: Seeds = None) -> Terms:
         crops = random_crops(images, self.min_crop)
         maps, predicted, cross_entropy = self._cam(model, images, None, labels)
         cropped_maps, _, crop_cross_entropy = self._cam(model, warp(images, crops), predicted, labels)
