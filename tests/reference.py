@@ -155,3 +155,57 @@ def drafted_gain(model, view, candidate, tokens, score, first_block):
     outputs, changes = [*outputs[first_block:], x], [*changes[first_block:], (new - x) * touched]
     gradients = torch.autograd.grad(score(model.forward_head(model.norm(x))).sum(), outputs)
     return sum(float((gradient * change.detach()).sum()) for gradient, change in zip(gradients, changes, strict=True))
+
+
+@torch.no_grad()
+def attnlrp(model, image, target, gamma):
+    """Each patch's relevance, passed down layer by layer with the paper's rules, for one image."""
+
+    def linear(layer, x, gamma=0.0):
+        terms = torch.cat([x[:, None] * layer.weight, layer.bias.expand(len(x), -1)[..., None]], 2)  # token, out, in
+        z = terms.sum(2)
+        terms = terms + gamma * terms * (terms * z[..., None] > 0)
+        return z, lambda r: (terms * (r / terms.sum(2))[..., None]).sum(1)[:, :-1]
+
+    def norm(layer, x):
+        width = x.shape[1]
+        matrix = (torch.eye(width) - 1 / width).to(x) * layer.weight[:, None]
+        terms = x[:, None] * matrix / (x.var(1, correction=0) + layer.eps).sqrt()[:, None, None]
+        return layer(x), lambda r: (terms * (r / layer(x))[..., None]).sum(1)
+
+    def block_rules(block, x):
+        normed, through_norm1 = norm(block.norm1, x)
+        qkv, through_qkv = linear(block.attn.qkv, normed)
+        q, k, v = qkv.unflatten(1, (3, block.attn.num_heads, -1)).permute(1, 2, 0, 3)
+        scores = q @ k.mT * block.attn.scale
+        weights = scores.softmax(-1)
+        mixed = weights @ v
+        attended, through_proj = linear(block.attn.proj, mixed.transpose(0, 1).flatten(1))
+        middle = x + attended
+        normed, through_norm2 = norm(block.norm2, middle)
+        hidden, through_fc1 = linear(block.mlp.fc1, normed, gamma)
+        fed, through_fc2 = linear(block.mlp.fc2, block.mlp.act(hidden), gamma)
+
+        def back(r):
+            r = r / (middle + fed)
+            r = (middle * r + through_norm2(through_fc1(through_fc2(fed * r)))) / middle
+            share = through_proj(attended * r).unflatten(1, (len(q), -1)).transpose(0, 1) / (2 * mixed)
+            of_weights, of_v = weights * (share @ v.mT), v * (weights.mT @ share)
+            of_scores = scores * (of_weights - weights * of_weights.sum(-1, keepdim=True))
+            share = of_scores / (2 * scores) * block.attn.scale
+            of_qkv = torch.stack([q * (share @ k), k * (share.mT @ q), of_v]).permute(2, 0, 1, 3).flatten(1)
+            return x * r + through_norm1(through_qkv(of_qkv))
+
+        return middle + fed, back
+
+    patches = model.patch_embed(image[None])
+    x = first = model._pos_embed(patches)[0]
+    rules = []
+    for block in model.blocks:
+        x, back = block_rules(block, x)
+        rules.append(back)
+    normed, through_norm = norm(model.norm, x)
+    relevance = through_norm(F.pad(normed[:1] * model.head.weight[target], (0, 0, 0, len(x) - 1)))
+    for back in reversed(rules):
+        relevance = back(relevance)
+    return (relevance[1:] * patches[0] / first[1:]).sum(1)

@@ -25,7 +25,7 @@ def _listen(hooks: ExitStack, modules: list[Any]) -> list[Tensor]:
     return outputs
 
 
-def _attentions(net: Classifier, purpose: str) -> list[Any]:
+def attentions_of(net: Classifier, purpose: str) -> list[Any]:
     vit.require_vit(net.model, purpose)
     attentions = [getattr(block, "attn", None) for block in vit.blocks(net.model)]
     if not all(isinstance(attention, vit.Attention) for attention in attentions):
@@ -42,7 +42,7 @@ def rollout(
     """
     check_choice("head_fusion", head_fusion, ("mean", "max", "min"))
     check_range("discard", discard, 0, 1)
-    attentions = _attentions(net, "Rollout")
+    attentions = attentions_of(net, "Rollout")
     layout, deep = vit.layout(net.model, images), prompt_layout(net.model)[1]
     with ExitStack() as hooks:
         queries, keys = (_listen(hooks, [getattr(a, name) for a in attentions]) for name in ("q_norm", "k_norm"))
@@ -68,7 +68,7 @@ def grad_eclip(net: Classifier, images: Images, targets: Labels | None) -> tuple
 
     w is the gradient at the class token's attention output, and s_i the min-max of cos(q_cls, k_i) over the patches.
     """
-    attention = _attentions(net, "Grad-ECLIP")[-1]
+    attention = attentions_of(net, "Grad-ECLIP")[-1]
     layout = vit.layout(net.model, images)
     outputs: list[Tensor] = []
     with no_checkpointing(net.model), ExitStack() as hooks:

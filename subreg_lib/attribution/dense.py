@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
-from subreg_lib.attribution import attention, cam
+from subreg_lib.attribution import attention, cam, relevance
 from subreg_lib.models.runtime import Classifier, check_finite, placement
 from subreg_lib.shapes import Images, Labels, Logits, Maps
 
@@ -33,6 +34,7 @@ EXPLAINERS: dict[str, tuple[Callable[..., tuple[Maps, Logits]], Callable[[Maps],
     "scorecam": (cam.scorecam, cam.min_max),
     "rollout": (attention.rollout, cam.peak_to_one),
     "grad_eclip": (attention.grad_eclip, cam.peak_to_one),
+    "attnlrp": (relevance.attnlrp, cam.peak_to_one),
     "uniform": (uniform, cam.peak_to_one),
     "center": (center, cam.peak_to_one),
 }
@@ -74,3 +76,13 @@ def dense_maps(
     check_finite(logits)
     check_finite(maps)
     return scale(F.interpolate(maps[:, None].float(), images.shape[-2:], mode="bilinear")[:, 0]), logits
+
+
+def correlations(a: Maps, b: Maps) -> Tensor:
+    """Pearson's r between each map of `a` and each of `b`, all in [0, 1]; NaN where one is flat, rounding aside."""
+
+    def standardised(maps: Maps) -> Tensor:
+        flat = maps.flatten(1).double()
+        return F.normalize(flat - flat.mean(1, keepdim=True)).where(flat.std(1, keepdim=True) > 1e-6, torch.nan)
+
+    return standardised(a) @ standardised(b).T
