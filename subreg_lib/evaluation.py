@@ -41,6 +41,7 @@ def evaluate(
     transforms: Transforms | None = None,
     target: str = "predicted",
     lenient_pointing: bool = False,
+    by_region: bool = False,
     config: Config | None = None,
     chunk: int | None = None,
     cache: bool | str | Path | None = True,
@@ -56,11 +57,10 @@ def evaluate(
     reused for the same model, images and settings. With `shard`, every process of a torchrun job must make this
     call; each does a share and gets all the rows.
     """
-    model, config = unwrap(model), config or Config()
     explainer = Explainer.of(model, method, config, **settings)
-    measured = Metrics(
-        _groups(metrics, explainer), None if transforms is None else as_transforms(transforms), lenient_pointing
-    )
+    model, config = unwrap(model), config or Config()
+    moves = None if transforms is None else as_transforms(transforms)
+    measured = Metrics(_groups(metrics, explainer), moves, lenient_pointing, by_region)
     _check_split(images, target)
     images, precision = images.spread(limit), resolve_precision(model, explainer.precision)
     parts: Sequence[ImageSet] = images.parts(CPU_BATCH if placement(model)[0].type == "cpu" else GPU_BATCH)
@@ -82,7 +82,7 @@ def evaluate(
             frame.label.astype("Int64").mask(bare),
             frame.correct.astype("boolean").mask(bare),
         )
-    search = str(explainer.search) if explainer.searches and measured.groups else "none"
+    search = str(explainer.search) if method == SEARCH and measured.groups else "none"
     return frame.assign(method=explainer.name if measured.groups else "none", search=search, precision=precision)
 
 

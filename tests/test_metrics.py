@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import subreg_lib as sr
+from subreg_lib.attribution.dense import correlations
 from subreg_lib.attribution.paths import SearchPath, rank_pixels
 from subreg_lib.metrics import overlap
 from subreg_lib.metrics.boxes import box_mask, box_scores
 from subreg_lib.metrics.columns import GROUPS
-from subreg_lib.metrics.equivariance import correlations
 from subreg_lib.transforms import TRANSFORMS
 from tests import toys
 from tests.toys import FLOAT32

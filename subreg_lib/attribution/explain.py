@@ -57,6 +57,11 @@ def explain(
         if found.regions is not None:
             extra |= {"regions": found.regions[i].cpu().numpy().copy(), "path": found.paths[i]}
             extra |= {"search": explainer.search.kind, "threshold": explainer.search.threshold}
+        if found.agreement is not None:
+            extra |= {
+                "agreement": float(found.agreement[i]),
+                "search": explainer.search.kind if method == SEARCH else None,
+            }
         if not isinstance(source, Tensor):
             source = Path(source).expanduser().absolute() if isinstance(source, str | os.PathLike) else source
             extra |= {"source": source, "window": preprocessing_of(net.model).window}

@@ -1,21 +1,23 @@
 """The one way from a batch to its maps, which `explain` and `evaluate` share."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import nn
 
-from subreg_lib.attribution.cam import or_predicted
+from subreg_lib.attribution.cam import or_predicted, peak_to_one
 from subreg_lib.attribution.dense import EXPLAINERS, MapFunction, dense_maps, options_of
-from subreg_lib.attribution.paths import SearchPath
+from subreg_lib.attribution.paths import SearchPath, heatmaps
+from subreg_lib.attribution.regions import grid_side
 from subreg_lib.attribution.search import Search, greedy_search
+from subreg_lib.attribution.smoothing import MAX_COPIES, search_maps, smoothed
 from subreg_lib.attribution.views import Views
 from subreg_lib.checks import check_choice
 from subreg_lib.config import Config
-from subreg_lib.models.runtime import Classifier, resolve_precision
-from subreg_lib.shapes import Images, LabelMaps, Labels, Logits, Maps
+from subreg_lib.models import vit
+from subreg_lib.models.runtime import Classifier, resolve_precision, unwrap
+from subreg_lib.shapes import Images, LabelMaps, Labels, Logits, Maps, Scores
 
 SEARCH = "smdl"  # the submodular search, under the name that its authors' code gave it
 
@@ -26,6 +28,7 @@ class Attribution(NamedTuple):
     logits: Logits | None  # where they were needed, or came for free
     regions: LabelMaps | None  # these two are a search's
     paths: list[SearchPath]
+    agreement: Scores | None = None  # of a smoothed map's two halves
 
 
 @dataclass(frozen=True)
@@ -35,12 +38,18 @@ class Explainer:
     method: str | MapFunction
     search: Search
     precision: str
+    smooth: int  # how many moved copies to average over; 0 for none
     options: dict[str, Any]  # a dense method's own keywords
 
     @classmethod
     def of(cls, model: nn.Module, method: str | MapFunction, config: Config | None, **settings: Any) -> Explainer:
         """From a user's keywords. Those that are left out come from `config`."""
-        config = config or Config()
+        if (smooth := settings.pop("smooth", None) or 0) and not (
+            isinstance(smooth, int) and 2 <= smooth <= MAX_COPIES
+        ):
+            raise ValueError(f"smooth is a number of copies, from 2 to {MAX_COPIES}, not {smooth!r}.")
+        # A mean forgives each copy's small errors, so smoothing drafts where it can.
+        config = config or Config(test_search="draft" if smooth and vit.is_stock(unwrap(model)) else "exact")
         search, precision = settings.pop("search", config.test_search), settings.pop("precision", config.precision)
         own = {field.name: settings.pop(field.name) for field in fields(Search) if field.name in settings}
         search = Search.of(search, **own if isinstance(search, Search) else config.search_fields | own)
@@ -54,7 +63,9 @@ class Explainer:
         # Grad-CAM++ divides by a sum that nearly cancels, so in 16 bits its maps are noise.
         if (method, precision) == ("gradcam++", "auto") and resolve_precision(model, precision) != "float64":
             precision = "float32"
-        return cls(method, search, precision, settings)
+        if smooth and method == SEARCH and not isinstance(search.regions, str):
+            raise ValueError("smooth= cuts each moved copy afresh, so it cannot take a label map of your own.")
+        return cls(method, search, precision, smooth, settings)
 
     @property
     def name(self) -> str:
@@ -62,12 +73,15 @@ class Explainer:
 
     @property
     def searches(self) -> bool:
-        return self.method == SEARCH
+        """Whether the result is one search's path. A smoothed search gives a dense map."""
+        return self.method == SEARCH and not self.smooth
 
     def __call__(
         self, net: Classifier, images: Images, targets: Labels | None = None, regions: LabelMaps | None = None
     ) -> Attribution:
         """For the targets, or else the predicted classes. A search cuts the images unless it is given `regions`."""
+        if self.smooth:
+            return self._smoothed(net, images, targets)
         if not self.searches:
             maps, found = dense_maps(net, images, targets, self.method, **self.options)
             return Attribution(maps.cpu(), or_predicted(targets, found), found, None, [])
@@ -76,6 +90,18 @@ class Explainer:
             targets = (logits := net.predict(images)).argmax(1)
         regions = self.search.cut(net.model, images) if regions is None else regions
         paths = greedy_search(Views(net, images, targets, regions, self.search.fill), self.search)
-        return Attribution(
-            torch.from_numpy(np.array([path.heatmap() for path in paths])), targets, logits, regions, paths
-        )
+        return Attribution(heatmaps(paths), targets, logits, regions, paths)
+
+    def _smoothed(self, net: Classifier, images: Images, targets: Labels | None) -> Attribution:
+        logits, mirrored = net.predict(torch.cat([images, images.flip(-1)])).chunk(2)
+        targets, cells = or_predicted(targets, logits), grid_side(images, self.search.grid)
+
+        def explain(copies: Images) -> Maps:
+            wanted = targets.repeat(self.smooth)
+            if self.method != SEARCH:
+                return replace(self, smooth=0)(net, copies, wanted).maps
+            views = Views(net, copies, wanted, self.search.cut(net.model, copies), self.search.fill)
+            return search_maps(views, self.search, cells)
+
+        maps, agreement = smoothed(explain, images, self.smooth, cells, mirrored.argmax(1) == logits.argmax(1))
+        return Attribution(peak_to_one(maps), targets, logits, None, [], agreement)

@@ -39,6 +39,7 @@ class Explanation:
     path: SearchPath | None = None  # the curves along the order
     search: str | None = None
     threshold: float = Search.threshold
+    agreement: float | None = None  # with smooth=: the correlation between the maps of two halves of the copies
     source: Any = None  # the path, PIL image or array that was given
     window: Callable[[tuple[int, int]], tuple[float, ...]] | None = None  # from its size, the part that the model saw
 

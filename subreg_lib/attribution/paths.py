@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from subreg_lib.attribution.regions import renumber
 from subreg_lib.attribution.scores import consistency
 from subreg_lib.attribution.views import Views
 from subreg_lib.shapes import LabelMaps, Maps
@@ -56,6 +57,18 @@ class SearchPath:
         return float(np.trapezoid(self.removed, self.area))
 
 
+def heatmaps(paths: list[SearchPath]) -> Maps:
+    return torch.from_numpy(np.array([path.heatmap() for path in paths]))
+
+
+def rank_regions(maps: Maps, regions: LabelMaps) -> LabelMaps:
+    """Number the regions by their mean heat, hottest first. The lowest id wins a tie."""
+    ids = renumber(regions.cpu()).flatten(1)
+    cold = maps.new_full((len(ids), int(ids.max()) + 1), -1)
+    means = cold.scatter_reduce(1, ids, maps.flatten(1), "mean", include_self=False)
+    return means.argsort(dim=1, descending=True, stable=True).argsort(1).gather(1, ids).view_as(maps)
+
+
 def rank_pixels(maps: Maps, steps: int) -> LabelMaps:
     """Cut dense maps into `steps` regions of equal size, hottest first. Ties go in reading order."""
     rank = maps.flatten(1).argsort(dim=1, descending=True, stable=True).argsort(1)
@@ -74,4 +87,5 @@ def trace(views: Views, *, deletion: bool = True) -> list[SearchPath]:
     kept = curves(keep)
     removed = curves(~keep) if deletion else np.full_like(kept, np.nan)
     each = zip(views.regions.cpu().numpy(), kept, removed, strict=True)
-    return [SearchPath(regions, np.arange(steps), *both) for regions, *both in each]
+    # An image with fewer regions than the others has a shorter path.
+    return [SearchPath(ids, np.arange(n := ids.max() + 1), a[: n + 1], b[: n + 1]) for ids, a, b in each]

@@ -113,8 +113,9 @@ class DraftPicker:
         stale = (self.age >= MAX_AGE) | (self.age * self._spread(candidates) > DRIFT)
         return stale & self.used & (candidates.sum(1) > 1)
 
-    def _redraft(self, due: Tensor, targets: Labels, chosen: Keep, candidates: Keep) -> Logits:
-        found = []
+    def redraft(self, due: Tensor, chosen: Keep, candidates: Keep) -> Logits:
+        """New gains for these (side, image) views. Returns the views' real logits."""
+        targets, found = self.draft.views.targets, []
         for side, image in (part.T for part in due.nonzero().split(self.draft.chunk)):
             score = partial(self.weigh, targets=targets[image], removed=side == REMOVED)
             keep = chosen[image] ^ (side[:, None] == REMOVED)
@@ -126,7 +127,7 @@ class DraftPicker:
 
     def best(self, step: Step, candidates: Keep) -> Keep:
         if (due := self._due(candidates)).any():
-            check_finite(self._redraft(due, step.targets, step.chosen, candidates))
+            check_finite(self.redraft(due, step.chosen, candidates))
         # d = s * sqrt(1 + age / 2): how far off an estimate may be. Each pick since the draft adds its own error.
         doubt = self._spread(candidates) * (1 + self.age / 2).sqrt()
         total = self.gain.sum(0).masked_fill(~candidates, -torch.inf)
@@ -167,7 +168,7 @@ class DraftPicker:
         # A draft starts with a real pass, so one that the next step needs anyway also gives a missing result.
         due = self._due(candidates & ~winner) & (wanted & step.score.isnan()).any(2)
         if due.any():
-            logits = self._redraft(due, step.targets, step.chosen | winner, candidates & ~winner)
+            logits = self.redraft(due, step.chosen | winner, candidates & ~winner)
             step.record((wanted & due[..., None]).nonzero(as_tuple=True), logits)
         step.run(wanted)
         self.score = step.score.where(winner, 0).sum(2)

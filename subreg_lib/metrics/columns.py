@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from subreg_lib.attribution.dense import correlations
 from subreg_lib.attribution.explainer import Attribution, Explainer
-from subreg_lib.attribution.paths import SearchPath, rank_pixels, trace
+from subreg_lib.attribution.paths import SearchPath, rank_pixels, rank_regions, trace
 from subreg_lib.attribution.regions import grid_side
-from subreg_lib.attribution.search import greedy_search
+from subreg_lib.attribution.search import Search, greedy_search
 from subreg_lib.attribution.views import Views
 from subreg_lib.batches import Batch
 from subreg_lib.metrics import overlap
 from subreg_lib.metrics.boxes import box_mask, box_scores, energy_inside
-from subreg_lib.metrics.equivariance import correlations
 from subreg_lib.models.runtime import Classifier
 from subreg_lib.shapes import Images, Labels, Logits
 from subreg_lib.transforms import FLIP, PAPER_B, Transform
@@ -31,6 +31,7 @@ class Metrics:
     groups: tuple[str, ...]
     transforms: tuple[Transform, ...] | None  # None is paper A's flip, with that paper's columns only
     lenient_pointing: bool
+    by_region: bool  # a dense map's curves uncover the search's regions, not groups of pixels
 
     def __call__(
         self, net: Classifier, explainer: Explainer, batch: Batch, targets: Labels | None
@@ -46,7 +47,9 @@ class Metrics:
         else:
             found = explainer(net, batch.images, targets)
         if not explainer.searches and {"overlap", "faithfulness"} & set(self.groups):
-            found = found._replace(paths=_trace(net, explainer, batch.images, found, "faithfulness" in self.groups))
+            found = found._replace(
+                paths=self._trace(net, explainer.search, batch.images, found, "faithfulness" in self.groups)
+            )
 
         columns: Columns = {}
         if "overlap" in self.groups:
@@ -68,7 +71,7 @@ class Metrics:
         threshold, quarters = explainer.search.threshold, not explainer.search.early_stop
         columns: Columns = {}
         for transform in self.transforms or (FLIP,):
-            name, both = transform.name, _paths_in_one_frame(net, explainer, images, found, transform)
+            name, both = transform.name, self._paths_in_one_frame(net, explainer, images, found, transform)
             selected = [[overlap.selection(path, threshold) for path in paths] for paths in both]
             first = [list(map(overlap.first_quarter, paths)) for paths in both] if quarters else []
             columns[f"{name}_iou"] = list(map(overlap.iou, *selected, strict=True))
@@ -86,6 +89,29 @@ class Metrics:
         columns["area"] = [float(path.area[path.stop(threshold)]) for path in found.paths]
         return columns
 
+    def _trace(
+        self, net: Classifier, search: Search, images: Images, found: Attribution, deletion: bool
+    ) -> list[SearchPath]:
+        """A dense map's curves, in as many steps as the search would have regions."""
+        if self.by_region:
+            ranked = rank_regions(found.maps, search.cut(net.model, images))
+        elif isinstance(search.regions, str):
+            ranked = rank_pixels(found.maps, grid_side(images, search.grid) ** 2)
+        else:
+            ranked = rank_pixels(found.maps, len(search.cut(net.model, images)[0].unique()))
+        return trace(Views(net, images, found.targets, ranked, search.fill), deletion=deletion)
+
+    def _paths_in_one_frame(
+        self, net: Classifier, explainer: Explainer, images: Images, found: Attribution, transform: Transform
+    ) -> tuple[list[SearchPath], list[SearchPath]]:
+        """The paths of the images and of their transformed copies, drawn so that their masks compare pixel by pixel."""
+        if explainer.searches:  # both choose among the same regions, drawn on the unmoved image
+            return found.paths, _first_picks(net, explainer, images, found, transform)
+        moved = transform(images)  # each dense map has regions of its own, so the original's are moved
+        regions = transform.labels(torch.from_numpy(np.array([path.regions for path in found.paths]))).numpy()
+        paths = [replace(path, regions=own) for path, own in zip(found.paths, regions, strict=True)]
+        return paths, self._trace(net, explainer.search, moved, explainer(net, moved, found.targets), deletion=False)
+
 
 def _first_picks(
     net: Classifier, explainer: Explainer, images: Images, found: Attribution, transform: Transform | None = None
@@ -95,28 +121,6 @@ def _first_picks(
     views = Views(net, images, found.targets, found.regions, explainer.search.fill, transform)
     min_area = 0 if explainer.search.early_stop else overlap.QUARTER
     return greedy_search(views, replace(explainer.search, early_stop=True), min_area=min_area, deletion=False)
-
-
-def _trace(
-    net: Classifier, explainer: Explainer, images: Images, found: Attribution, deletion: bool
-) -> list[SearchPath]:
-    """A dense map's curves, in as many steps as the search would have regions."""
-    search = explainer.search
-    named = isinstance(search.regions, str)
-    steps = grid_side(images, search.grid) ** 2 if named else len(search.cut(net.model, images)[0].unique())
-    return trace(Views(net, images, found.targets, rank_pixels(found.maps, steps), search.fill), deletion=deletion)
-
-
-def _paths_in_one_frame(
-    net: Classifier, explainer: Explainer, images: Images, found: Attribution, transform: Transform
-) -> tuple[list[SearchPath], list[SearchPath]]:
-    """The paths of the images and of their transformed copies, drawn so that their masks compare pixel by pixel."""
-    if explainer.searches:  # both choose among the same regions, drawn on the unmoved image
-        return found.paths, _first_picks(net, explainer, images, found, transform)
-    moved = transform(images)  # each dense map has regions of its own, so the original's are moved
-    regions = transform.labels(torch.from_numpy(np.array([path.regions for path in found.paths]))).numpy()
-    paths = [replace(path, regions=own) for path, own in zip(found.paths, regions, strict=True)]
-    return paths, _trace(net, explainer, moved, explainer(net, moved, found.targets), deletion=False)
 
 
 def _orders(paths: list[SearchPath], found: Attribution) -> list[str]:

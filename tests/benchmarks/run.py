@@ -9,12 +9,13 @@ import torch
 from matplotlib.figure import Figure
 
 from subreg_lib.storage import atomic, home
-from tests.benchmarks import operations, projection, searches
+from tests.benchmarks import operations, projection, searches, smoothing
 from tests.benchmarks.measure import DEVICE, PRECISIONS
 
 QUICK = [searches.search, searches.quality, searches.fine_grid, searches.ranking, operations.cams]
 QUICK += [operations.attention_maps, operations.losses, operations.workflow, operations.scaling, projection.projection]
 SLOW = [operations.compiled, searches.memory, searches.search_vit_b, searches.quality_vit_b]
+SLOW += [smoothing.smoothing, smoothing.smoothing_speed]
 SECTIONS = {section.__name__: section for section in QUICK + SLOW}
 HARDWARE = torch.cuda.get_device_name() if DEVICE.type == "cuda" else f"{torch.get_num_threads()} CPU cores"
 
@@ -61,9 +62,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="a folder of photographs; by default, scikit-image's")
     parser.add_argument("--images", type=int, default=2, help="how many to search")
-    parser.add_argument(
-        "--only", nargs="*", choices=SECTIONS, help="by default all; on a CPU, all but the four slowest"
-    )
+    parser.add_argument("--only", nargs="*", choices=SECTIONS, help="by default all; on a CPU, all but the slowest")
     args = parser.parse_args()
     print(f"{HARDWARE}; precisions: {', '.join(PRECISIONS)} (bfloat16 is timed only where it is native)", flush=True)
     for name in args.only or [section.__name__ for section in QUICK + SLOW * (DEVICE.type == "cuda")]:
