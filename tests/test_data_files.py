@@ -3,6 +3,7 @@
 import json
 import shutil
 import unicodedata
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -208,3 +209,17 @@ def test_xml_may_declare_its_encoding(tmp_path):
     text = '<?xml version="1.0" encoding="GB2312"?>' + one_object("猫")
     write(tmp_path / "Annotations/1.xml", "").write_text(text, "gb2312")
     assert sr.load_dataset(tmp_path).classes == ["猫"]
+
+
+@pytest.mark.parametrize(
+    ("bbox", "message"),
+    [([10, 20, 60, 70], "as percentages do"), ([200, 100, 390, 290], "only as corners"), ([200, 100, 190, 190], None)],
+)
+def test_boxes_in_percent_or_as_corners_are_refused_and_true_ones_are_not(tmp_path, bbox, message):
+    images = [{"id": n, "file_name": f"{n}.png", "width": 400, "height": 300} for n in range(20)]
+    annotations = [{"image_id": n, "category_id": 1, "bbox": bbox} for n in range(20)]
+    content = {"images": images, "annotations": annotations, "categories": [{"id": 1, "name": "ant"}]}
+    write(tmp_path / "boxes.json", json.dumps(content))
+    Image.new("RGB", (400, 300)).save(tmp_path / "0.png")
+    with pytest.raises(ValueError, match=message) if message else nullcontext():
+        assert sr.load_dataset(tmp_path, boxes=tmp_path / "boxes.json").test[0].boxes.tolist() == [[200, 100, 390, 290]]

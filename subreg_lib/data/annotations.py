@@ -58,6 +58,18 @@ def as_box(numbers: Iterable[Any], extent: bool = False) -> Box:
     return x0, y0, x1, y1
 
 
+def check_units(annotations: dict[str, Annotation], source: Path) -> dict[str, Annotation]:
+    """One box cannot show that it is in percent, or holds corners in place of a size, but many together do."""
+    boxes = [(*item.box, *one.frame) for one in annotations.values() if one.frame for item in one.items]
+    if sum(min(box[4:]) >= 200 for box in boxes) >= 20 and all(max(box[:4]) <= 100 for box in boxes):
+        raise ValueError(f"The boxes in {source} all end within 100 px, as percentages do. Give them in pixels.")
+    past_the_edge = sum(x1 > 1.1 * width or y1 > 1.1 * height for _, _, x1, y1, width, height in boxes)
+    as_corners = all(x0 < x1 - x0 <= width and y0 < y1 - y0 <= height for x0, y0, x1, y1, width, height in boxes)
+    if as_corners and past_the_edge >= max(3, len(boxes) / 10):
+        raise ValueError(f"The boxes in {source} fit their pictures only as corners. Give left, top, width, height.")
+    return annotations
+
+
 def as_frame(width: Any, height: Any) -> Frame:
     frame = float(width or 0), float(height or 0)
     return frame if min(frame) > 0 else None

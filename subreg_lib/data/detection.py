@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from subreg_lib.data.annotations import Annotation, folded, read_coco, read_xml
+from subreg_lib.data.annotations import Annotation, check_units, folded, read_coco, read_xml
 from subreg_lib.data.entries import Entry, assemble, without_copies
 from subreg_lib.data.files import by_tail, file_names, tails
 from subreg_lib.data.images import UNLABELLED, Dataset, ImageSet, Record
@@ -15,10 +15,12 @@ from subreg_lib.data.splits import by_list, split_in
 
 def _annotations(source: Path) -> dict[str, Annotation]:
     if source.is_dir():
-        return {name: read_xml(source / name) for name in file_names(source) if name.lower().endswith(".xml")}
+        return check_units(
+            {name: read_xml(source / name) for name in file_names(source) if name.lower().endswith(".xml")}, source
+        )
     if not source.exists():
         raise FileNotFoundError(f"There is no COCO JSON file or folder of XML files at {source}.")
-    return read_coco(source)
+    return check_units(read_coco(source), source)
 
 
 def _match(pictures: Iterable[str], source: Path) -> dict[str, Annotation]:
