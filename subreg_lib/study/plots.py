@@ -149,7 +149,7 @@ def histories(models: Mapping[str, nn.Module], columns: Sequence[str]) -> Figure
             axes.plot(values.index, values, "o-", markersize=3.5, label=label)
         axes.set(xlabel="epoch", title=column.replace("val_", "held-out ").replace("_", " "))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    plt.setp(row[0].legend().get_texts(), parse_math=False)
+    plt.setp(row[-1].legend(loc="center left", bbox_to_anchor=(1, 0.5)).get_texts(), parse_math=False)
     return figure
 
 
