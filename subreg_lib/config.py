@@ -68,6 +68,12 @@ class Config(BaseModel):
     min_confidence: Share = 0.8
     max_area: Share = 0.5
 
+    # The consistency loss
+    consistency_transforms: tuple[str, ...] = ("flip", "shift", "zoom")
+    consistency_weight: NonNegativeFloat = 50.0
+    consistency_anchor: NonNegativeFloat = 16.0
+    consistency_sharpen: Annotated[float, Field(ge=1)] = 1.75
+
     # The other regularisers
     gc_weight: NonNegativeFloat = 25.0
     gc_shrink: bool = False

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from subreg_lib.checks import check_choice
 from subreg_lib.config import Config
 from subreg_lib.losses.base import Regulariser, Seeds, Terms
+from subreg_lib.losses.consistency import ConsistencyLoss
 from subreg_lib.losses.gradcam import ContrastiveGradCAMLoss, GradCAMConsistencyLoss
 from subreg_lib.losses.mirror import MirrorConsistencyLoss
 from subreg_lib.losses.ranking import SubmodularRankingLoss
@@ -19,6 +20,7 @@ from subreg_lib.shapes import Images, Labels
 
 type Loss = Callable[[nn.Module, Images, Labels], Tensor]
 type Method = str | Loss | Sequence[str | Loss]
+_OF_VIEWS = {"regions", "grid", "fill", "precision"}  # the settings that masked views share with the search
 
 
 def _ranking(c: Config, start: nn.Module) -> Regulariser:
@@ -28,10 +30,13 @@ def _ranking(c: Config, start: nn.Module) -> Regulariser:
 
 
 def _mirror(c: Config, start: nn.Module) -> Regulariser:
-    shared = c.model_dump(include={"regions", "grid", "fill", "precision"})
-    return MirrorConsistencyLoss(
-        start=start, weight=c.mirror_weight, anchor=c.mirror_anchor, views=c.mirror_views, **shared
-    )
+    recipe = {"weight": c.mirror_weight, "anchor": c.mirror_anchor, "views": c.mirror_views}
+    return MirrorConsistencyLoss(start=start, **recipe | c.model_dump(include=_OF_VIEWS))
+
+
+def _consistency(c: Config, start: nn.Module) -> Regulariser:
+    recipe = {"weight": c.consistency_weight, "anchor": c.consistency_anchor, "sharpen": c.consistency_sharpen}
+    return ConsistencyLoss(start=start, transforms=c.consistency_transforms, **recipe | c.model_dump(include=_OF_VIEWS))
 
 
 # Each method's regulariser, from the settings and the starting model. "baseline" has none.
@@ -41,6 +46,8 @@ REGULARISERS: dict[str, Callable[[Config, nn.Module], Regulariser]] = {
     "cgc": lambda c, _: ContrastiveGradCAMLoss(temperature=c.cgc_temperature, pooled=c.pooled_cam),
     "mirror": _mirror,
     "masked": lambda c, start: _mirror(c.replace(mirror_weight=0), start),
+    "consistency": _consistency,
+    "augmented": lambda c, start: _consistency(c.replace(consistency_weight=0), start),
 }
 # The setting that weighs each. Any other loss carries its own weight.
 WEIGHTS = {
