@@ -44,7 +44,8 @@ def test_each_method_trains_and_repeats_exactly(baseline, data, config, tmp_path
     assert model_digest(first) == model_digest(second)
     assert not same_outputs(first, sr.train(baseline, data, "baseline", config))
     history = sr.read_run(first).history
-    assert all(name in history and f"val_{name}" in history for name in method.replace("masked", "mirror").split("+"))
+    names = {"masked": "mirror", "augmented": "consistency"}.get(method, method).split("+")
+    assert all(name in history and f"val_{name}" in history for name in names)
 
 
 @pytest.mark.parametrize("method", ["baseline", "cgc", "subr"])
