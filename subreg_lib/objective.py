@@ -30,13 +30,20 @@ def _ranking(c: Config, start: nn.Module) -> Regulariser:
 
 
 def _mirror(c: Config, start: nn.Module) -> Regulariser:
-    recipe = {"weight": c.mirror_weight, "anchor": c.mirror_anchor, "views": c.mirror_views}
-    return MirrorConsistencyLoss(start=start, **recipe | c.model_dump(include=_OF_VIEWS))
+    shared = c.model_dump(include=_OF_VIEWS)
+    return MirrorConsistencyLoss(
+        start=start, weight=c.mirror_weight, anchor=c.mirror_anchor, views=c.mirror_views, **shared
+    )
 
 
 def _consistency(c: Config, start: nn.Module) -> Regulariser:
-    recipe = {"weight": c.consistency_weight, "anchor": c.consistency_anchor, "sharpen": c.consistency_sharpen}
-    return ConsistencyLoss(start=start, transforms=c.consistency_transforms, **recipe | c.model_dump(include=_OF_VIEWS))
+    shared = c.model_dump(include=_OF_VIEWS)
+    recipe: dict[str, Any] = {
+        "weight": c.consistency_weight,
+        "anchor": c.consistency_anchor,
+        "sharpen": c.consistency_sharpen,
+    }
+    return ConsistencyLoss(start=start, transforms=c.consistency_transforms, **recipe, **shared)
 
 
 # Each method's regulariser, from the settings and the starting model. "baseline" has none.

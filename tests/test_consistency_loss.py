@@ -50,7 +50,7 @@ def test_the_terms_and_their_gradient_are_those_of_a_plain_loop(batch):
         teacher = (start(image[None]) + start(moved))[0].detach() / 2
         centred, goal = z - z.mean(2, keepdim=True), 2 * (teacher - teacher.mean())
         ratios = [(z[0, v] - z[1, v]).square().mean() / (centred[:, v].square().mean() + 0.25) for v in range(3)]
-        drift = (centred[:, [0, 2]] - goal).square().mean() / goal.square().mean()
+        drift = (centred - goal).square().mean() / goal.square().mean()
         rows.append(
             {
                 "consistency": sum(ratios) / 3,

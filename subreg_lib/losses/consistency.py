@@ -48,7 +48,7 @@ class ConsistencyLoss(Regulariser):
 
         loss    = weight * penalty + anchor * drift + cross-entropy of the views that show a few regions
         penalty = mean over views of  mean (z - z')^2 / (var z + 1/4)
-        drift   = var (z - sharpen * t) / var (sharpen * t), for the whole image and the views of a few regions
+        drift   = mean over views of  var (z - sharpen * t) / var (sharpen * t)
 
     z and z' are the logits of a view and of its copy, t those that `start` gives the whole image, and the inner means
     and variances run over the classes and both copies. No search is run. Give `start`, the trained model that you
@@ -62,6 +62,8 @@ class ConsistencyLoss(Regulariser):
 
     name = "consistency"
     share: ClassVar[float] = QUARTER  # the most that a view of a few regions shows
+    # Which views. One that is left free meets the penalty by giving one class whatever it shows, which ruins Insertion.
+    anchored: ClassVar[slice] = slice(None)
 
     def __init__(
         self,
@@ -69,7 +71,7 @@ class ConsistencyLoss(Regulariser):
         start: nn.Module | None = None,
         transforms: Transforms | str | Transform = ("flip", "shift", "zoom"),
         weight: float = 50.0,
-        anchor: float = 16.0,
+        anchor: float = 20.0,
         sharpen: float = 1.75,
         deletion: float = 0.0,  # weighs the label's probability in the view that hides regions
         views: int = 1,  # of a few regions, for each image
@@ -87,8 +89,8 @@ class ConsistencyLoss(Regulariser):
         self.random = {name for name in ("shift", "zoom") if name in given}
         self.weight, self.anchor, self.sharpen, self.deletion, self.views = weight, anchor, sharpen, deletion, views
         self.search, self.precision = Search.of(search, **search_fields), precision
-        anchored = weight and anchor and start is not None
-        self.teacher = copy.deepcopy(unwrap(start)).requires_grad_(False) if anchored else None  # type: ignore[arg-type]
+        wanted = weight and anchor and start is not None
+        self.teacher = copy.deepcopy(unwrap(start)).requires_grad_(False) if wanted else None  # type: ignore[arg-type]
 
     def draw_transforms(self, generator: torch.Generator) -> list[Transform]:
         """One image's, in the order that they are applied. There is always one, or the copy would teach nothing."""
@@ -139,10 +141,6 @@ class ConsistencyLoss(Regulariser):
         # centred, since the search's confidence score reads the shift that a softmax ignores.
         return ((logits[0] - logits[1]).square().mean(-1) / (logits.var(-1, correction=0).mean(0) + FLOOR)).mean()
 
-    def _anchored(self, logits: Tensor) -> list[Tensor]:
-        # A search exploits noise, so a steady model would be less sure on its picks unless they are anchored too.
-        return [logits[:, :-2], logits[:, -1]]
-
     @takes_batch
     def terms(self, model: nn.Module, images: Images, labels: Labels, seeds: Seeds = None) -> Terms:
         pictures, enough = self._draw(model, images, labels, seeds)
@@ -160,7 +158,7 @@ class ConsistencyLoss(Regulariser):
             with inference(self.teacher.to(images.device), self.precision) as teacher:
                 start = teacher(pictures[:, -1].flatten(0, 1)).unflatten(0, (2, -1)).mean(0)
             target = self.sharpen * start[None]
-            drift = torch.stack([power(z - target) for z in self._anchored(logits)]) / (power(target) + 1e-6)
+            drift = power(logits[:, self.anchored] - target) / (power(target) + 1e-6)
             terms["anchor"] = self.anchor * (drift * (consistency(start, labels) > SURE)).mean()
         return terms
 

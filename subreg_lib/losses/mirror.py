@@ -18,13 +18,11 @@ class MirrorConsistencyLoss(ConsistencyLoss):
     Only the whole image is anchored. Weight 0 leaves only the cross-entropies, which is the masked control.
     """
 
-    name, version, share = "mirror", 3, SELECTED
+    name, version = "mirror", 3
+    share, anchored = SELECTED, slice(-1, None)
 
     def __init__(self, *, weight: float = 10.0, anchor: float = 5.0, views: int = 2, **others: Any) -> None:
         super().__init__(transforms="flip", weight=weight, anchor=anchor, sharpen=1, deletion=1, views=views, **others)
 
     def _penalty(self, logits: Tensor) -> Tensor:
         return (power(logits[0] - logits[1]) / (power(logits) + 1e-6)).mean()
-
-    def _anchored(self, logits: Tensor) -> list[Tensor]:
-        return [logits[:, -1]]
