@@ -11,6 +11,7 @@ lazy from subreg_lib.data.catalog import load_dataset
 lazy from subreg_lib.data.images import Dataset, ImageSet
 lazy from subreg_lib.evaluation import evaluate
 lazy from subreg_lib.losses.base import Regulariser
+lazy from subreg_lib.losses.consistency import ConsistencyLoss
 lazy from subreg_lib.losses.gradcam import ContrastiveGradCAMLoss, GradCAMConsistencyLoss
 lazy from subreg_lib.losses.mirror import MirrorConsistencyLoss
 lazy from subreg_lib.losses.ranking import SubmodularRankingLoss
@@ -24,6 +25,7 @@ lazy from subreg_lib.transforms import Transform
 
 __all__ = [
     "Config",
+    "ConsistencyLoss",
     "ContrastiveGradCAMLoss",
     "Dataset",
     "Explanation",

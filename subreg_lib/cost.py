@@ -53,6 +53,7 @@ def training_passes(method: str, config: Config, regions: int) -> float:
         "subr": search_passes("exact" if exact else config.search, regions, SELECTED) + 3 * pairs,
         "gc": 6 * BACKWARD,
         "cgc": 1.5 * BACKWARD,
+        **dict.fromkeys(("consistency", "augmented"), 5 * BACKWARD + 3),
         **dict.fromkeys(("mirror", "masked"), (2 * config.mirror_views + 3) * BACKWARD + 3),
     }
     return BACKWARD + sum(extra.get(name, 0) for name in method.split("+"))

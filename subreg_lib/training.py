@@ -35,7 +35,7 @@ def train(
 
         repaired = train(baseline, data, "mirror", Config(epochs=2))
 
-    `method` is "baseline" (cross-entropy alone), "subr", "gc", "cgc", "mirror", "masked", or a loss of your own: a
+    `method` is "baseline" (cross-entropy alone), a name from `objective.REGULARISERS`, or a loss of your own: a
     function of (model, images, labels), which is added to the cross-entropy. A list, or names joined by "+", adds
     several. A finished run with the same model, data and settings is loaded, and an interrupted one is resumed.
     """
@@ -91,20 +91,25 @@ def _allowing(config: Config, *, flip: bool, crop: bool) -> Config:
 
 def _with_safe_transforms(objective: Objective, data: Dataset, config: Config, runs: Path) -> Config:
     """Train on flips and crops only if the user asks, or a model that knows the classes shows that they keep them."""
-    needs_flip = any(part.flips for part, _ in objective.parts)
-    if needs_flip and config.flip is False:
+    trained_on = {name for part, _ in objective.parts for name in part.transform_names}
+    if "flip" in trained_on and config.flip is False:
         raise ValueError(f"The method {objective.name!r} trains on mirror images, which flip=False rules out.")
     if config.flip is not None and config.min_crop is not None:
         return config
     evidence = parallel.gather(gather_evidence(objective.model, data.train))[0]
-    if needs_flip and config.flip is None:
-        if not evidence.knows_classes:  # so ask a model that has learnt them without any flip
-            witness = train(objective.model, data, "baseline", _allowing(config, flip=False, crop=False), runs=runs)
-            evidence = parallel.gather(gather_evidence(witness, data.train))[0]
-        if evidence.lost_to_flip:
+    must_flip = "flip" in trained_on and config.flip is None
+    must_crop = bool(trained_on & {"shift", "zoom"}) and config.min_crop is None
+    if (must_flip or must_crop) and not evidence.knows_classes:  # so ask a model that has learnt them untransformed
+        witness = train(objective.model, data, "baseline", _allowing(config, flip=False, crop=False), runs=runs)
+        evidence = parallel.gather(gather_evidence(witness, data.train))[0]
+    for needed, lost, images, change, setting in [
+        (must_flip, evidence.lost_to_flip, "mirror", "mirror", "flip=True"),
+        (must_crop, evidence.lost_to_crop, "shifted or zoomed", "crop", f"min_crop={MIN_CROP}"),
+    ]:
+        if needed and lost:
             raise LabelsChangeError(
-                f"The method {objective.name!r} trains on mirror images, but a mirror changes what the model takes for "
-                f"{', '.join(map(repr, evidence.lost_to_flip[:5]))}. If it does keep your labels, set flip=True."
+                f"The method {objective.name!r} trains on {images} images, but a {change} changes what the model takes "
+                f"for {', '.join(map(repr, lost[:5]))}. If it does keep your labels, set {setting}."
             )
-    flip = needs_flip or (evidence.knows_classes and not evidence.lost_to_flip)
+    flip = must_flip or (evidence.knows_classes and not evidence.lost_to_flip)
     return _allowing(config, flip=flip, crop=evidence.knows_classes and not evidence.lost_to_crop)

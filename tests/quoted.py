@@ -77,6 +77,16 @@ def quality():
     return pd.DataFrame(rows)
 
 
+def consistency():
+    tried = pd.read_csv(RESULTS / "consistency_tuning.csv").set_index("recipe")
+    names = {"cross-entropy, 8 epochs": "More cross-entropy", "every view anchored (the default)": "Consistency"}
+    columns = {f"{name}_quarter_iou": name.title() for name in ("flip", "shift", "zoom", "tilt", "mean")}
+    columns |= {"mean_chance_iou": "Chance", "accuracy_5_views": "Accuracy"}
+    columns |= {name: name.title() for name in ("unreached", "insertion", "deletion")}
+    shown = tried.loc[list(names), list(columns)].rename(index=names, columns=columns)
+    return shown.map("{:.2f}".format).rename_axis("8 epochs of").reset_index()
+
+
 def projection():
     return _shown(benchmark("projection"), profile="`{}`", model="{}", part="{}", gpu_hours="{:.3g}", pass_time="{}")
 
@@ -91,6 +101,7 @@ TABLES = {name: partial(study, name) for name in (path.stem for path in (ROOT / 
     "searches": partial(timings, "search", "search_vit_b", "fine_grid", "ranking"),
     "peers": partial(timings, "cams", "attention_maps", "losses", against=True),
     "workflow": partial(timings, "workflow", "scaling", "memory"),
+    "consistency": consistency,
     "quality": quality,
     "projection": projection,
 }

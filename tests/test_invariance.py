@@ -68,6 +68,11 @@ def test_a_transform_is_used_once_a_model_has_shown_that_it_keeps_the_labels(tmp
     assert trained_on(sr.train(model, data, "mirror", CONFIG.replace(epochs=1))) == expected
 
 
+def test_a_method_that_shifts_and_zooms_stops_where_a_crop_loses_a_class(tmp_path):
+    with pytest.raises(ValueError, match=r"a crop changes what the model takes for 'marked'.* min_crop=0\.5"):
+        sr.train(small_vit(), drawn(tmp_path, "edge"), "consistency", CONFIG)
+
+
 def test_built_in_data_is_flipped_unless_the_user_says_no(baseline, data, config):
     assert trained_on(baseline) == (True, 0.5)
     assert trained_on(sr.train(baseline, data, "baseline", config.replace(flip=False, min_crop=0.9))) == (False, 0.9)

@@ -51,9 +51,9 @@ class Regulariser(nn.Module):
         self.stats: dict[str, float] = {}  # about the latest batch
 
     @property
-    def flips(self) -> bool:
-        """Whether it trains on mirror images, and so needs labels that a mirror keeps."""
-        return "flip" in [getattr(transform, "name", transform) for transform in getattr(self, "transforms", ())]
+    def transform_names(self) -> list[str]:
+        """Those that it trains on, which must keep the data's labels."""
+        return [getattr(transform, "name", transform) for transform in getattr(self, "transforms", ())]
 
     def terms(self, model: nn.Module, images: Images, labels: Labels, seeds: Seeds = None) -> Terms:
         """The unweighted penalty under `name`, and any other terms that the same forward passes give."""
