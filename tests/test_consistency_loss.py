@@ -115,9 +115,9 @@ def test_a_change_of_colour_leaves_the_hidden_pixels_alone(batch):
 
 
 def test_it_says_whether_it_trains_on_mirror_images():
-    assert ConsistencyLoss().flips
-    assert sr.MirrorConsistencyLoss().flips
-    assert not ConsistencyLoss(transforms=["shift", UPSIDE_DOWN]).flips
+    assert "flip" in ConsistencyLoss().transform_names
+    assert "flip" in sr.MirrorConsistencyLoss().transform_names
+    assert "flip" not in ConsistencyLoss(transforms=["shift", UPSIDE_DOWN]).transform_names
 
 
 def test_the_method_has_the_losss_defaults_and_its_control_has_the_same_views_with_cross_entropy_alone(batch):
