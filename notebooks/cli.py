@@ -114,6 +114,8 @@ def with_outputs(executed: Path, source: Path) -> Any:
         cell.execution_count = count
         cell.outputs = [output for output in done.outputs if output.get("name") != "stderr"]
         for output in cell.outputs:
+            if "image/jpeg" in output.get("data", ()):  # a PIL image comes as both, and the PNG is far larger
+                output.data.pop("image/png", None)
             output.update({"execution_count": count} if "execution_count" in output else {})
     return notebook
 
