@@ -42,7 +42,7 @@ lint: install  ## ruff and mypy
 	$(BIN)/mypy
 
 test: lint  ## lint, unit tests, and every notebook under nbval
-	$(BIN)/pytest
+	OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 bench: install  ## time, memory and quality of every operation: DATA= IMAGES= ONLY=
 	$(BIN)/python -m tests.benchmarks.run --data "$$DATA" --images "$${IMAGES:-2}" --only $$ONLY

@@ -7,7 +7,7 @@ from PIL import Image
 
 import subreg_lib as sr
 
-CONFIG = sr.Config(epochs=6, lr=3e-3, batch_size=16, precision="float32")
+CONFIG = sr.Config(epochs=20, lr=3e-3, batch_size=16, precision="float32")
 RED, GREEN = (255, 0, 0), (0, 255, 0)
 # Each class's patches, as (left, top, right, bottom) and a colour.
 LEFT, RIGHT = ([((x, 0, x + 4, 32), RED) for x in range(first, 32, 8)] for first in (0, 4))
