@@ -19,8 +19,9 @@ from subreg_lib.config import Config
 from subreg_lib.data.images import UNLABELLED, ImageSet
 from subreg_lib.keys import key
 from subreg_lib.metrics.columns import GROUPS, Metrics
-from subreg_lib.models.heads import output_indices
-from subreg_lib.models.loading import model_digest, probe
+from subreg_lib.models.heads import class_ids, output_indices
+from subreg_lib.models.loading import probe
+from subreg_lib.models.preprocessing import preprocessing_of
 from subreg_lib.models.runtime import Classifier, inference, own_random_state, placement, resolve_precision, unwrap
 from subreg_lib.progress import progress
 from subreg_lib.storage import home, read_json, remove_scratch, write_json
@@ -116,7 +117,7 @@ class _Store:
         self.folder, self.asked_for = None, cache is not True
         if cache:
             root = home() / "cache" / "scores" if cache is True else Path(cache).expanduser()
-            self.folder = root / key(VERSION, model_digest(model), model, settings)
+            self.folder = root / key(VERSION, model, preprocessing_of(model), class_ids(model), settings)
             self.behaviour = probe(model)
             remove_scratch(self.folder)
 

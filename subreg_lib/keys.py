@@ -75,8 +75,13 @@ def _contents(x: Any) -> Any:
             own = not _INSTALLED.match(getattr(x, "__file__", None) or "<frozen")
             return x.__name__, {name: value for name, value in vars(x).items() if own and not name.startswith("__")}
         case nn.Module():  # hooks are filed under running numbers, which mean nothing
-            state = {k: list(v.values()) if "hook" in k and isinstance(v, dict) else v for k, v in vars(x).items()}
-            return type(x), {name: state[name] for name in sorted(state.keys() - {*_IDLE, *getattr(x, "unkeyed", ())})}
+            idle = {*_IDLE, *getattr(x, "unkeyed", ())}
+            state = {
+                k: v for k, v in sorted(vars(x).items()) if k not in idle and not (isinstance(v, dict | set) and not v)
+            }
+            return type(x), {
+                k: list(v.values()) if "hook" in k and isinstance(v, dict) else v for k, v in state.items()
+            }
     # What pickle would store of it.
     return [list(part) if isinstance(part, Iterator) else part for part in x.__reduce_ex__(4)]
 

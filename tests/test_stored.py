@@ -72,6 +72,8 @@ CHANGES = {
     "attribute": lambda m: setattr(m, "temperature", 1.001),
     "heads": two_heads,
     "method": lambda m: setattr(m.model, "forward_head", lambda x: m.model.head(x[:, 1])),
+    "preprocessing": lambda m: sr.set_preprocessing(m, 32, 0.5, 0.5, crop_pct=0.5),
+    "independent labels": sr.set_multi_label,
     "environment": lambda m: os.environ.update(COOLING="2"),
 }
 
