@@ -96,12 +96,15 @@ class Explainer:
         logits, mirrored = net.predict(torch.cat([images, images.flip(-1)])).chunk(2)
         targets, cells = or_predicted(targets, logits), grid_side(images, self.search.grid)
 
-        def explain(copies: Images) -> Maps:
-            wanted = targets.repeat(self.smooth)
+        def explain(copies: Images, wanted: Labels) -> Maps:
             if self.method != SEARCH:
                 return replace(self, smooth=0)(net, copies, wanted).maps
             views = Views(net, copies, wanted, self.search.cut(net.model, copies), self.search.fill)
             return search_maps(views, self.search, cells)
 
-        maps, agreement = smoothed(explain, images, self.smooth, cells, mirrored.argmax(1) == logits.argmax(1))
+        # A few images at a time, so that memory does not grow with the copies of a large batch.
+        mirrorable, size = mirrored.argmax(1) == logits.argmax(1), MAX_COPIES // self.smooth
+        parts = zip(images.split(size), targets.split(size), mirrorable.split(size), strict=True)
+        found = [smoothed(explain, *part, self.smooth, cells) for part in parts]
+        maps, agreement = map(torch.cat, zip(*found, strict=True))
         return Attribution(peak_to_one(maps), targets, logits, None, [], agreement)

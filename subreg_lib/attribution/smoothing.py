@@ -15,7 +15,7 @@ from subreg_lib.attribution.picking import KEPT, DraftPicker
 from subreg_lib.attribution.scores import ScoreWeights, consistency
 from subreg_lib.attribution.search import Search, greedy_search
 from subreg_lib.attribution.views import Views
-from subreg_lib.shapes import Images, Maps, Scores
+from subreg_lib.shapes import Images, Labels, Maps, Scores
 from subreg_lib.transforms import FLIP, Transform
 
 MAX_COPIES = 256
@@ -33,7 +33,12 @@ def moves(copies: int, cells: int) -> list[Transform]:
 
 
 def smoothed(
-    explain: Callable[[Images], Maps], images: Images, copies: int, cells: int, mirrorable: torch.Tensor
+    explain: Callable[[Images, Labels], Maps],
+    images: Images,
+    targets: Labels,
+    mirrorable: torch.Tensor,
+    copies: int,
+    cells: int,
 ) -> tuple[Maps, Scores]:
     """mean_k t_k^-1(map(t_k(x))), and the correlation between that mean's two halves.
 
@@ -46,7 +51,7 @@ def smoothed(
         return torch.where(chosen.to(x.device)[:, None, None, None], FLIP(x), x)
 
     moved = [move(mirror(images, chosen)) for move, chosen in zip(transforms, flipped, strict=True)]
-    maps = explain(torch.cat(moved)).unflatten(0, (copies, -1))
+    maps = explain(torch.cat(moved), targets.repeat(copies)).unflatten(0, (copies, -1))
     each = zip(transforms, maps[:, :, None], flipped, strict=True)
     back = torch.stack([mirror(move.back(own), chosen)[:, 0] for move, own, chosen in each])
     half = torch.arange(copies) // min(2, copies - 1) % 2 == 0  # in pairs, so that both halves have flipped copies
