@@ -6,7 +6,7 @@ from functools import cache, partial
 import pandas as pd
 
 from subreg_lib.comparison import paired_change
-from subreg_lib.study.tables import OURS
+from subreg_lib.study.tables import LABELS, OURS
 from tests.toys import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -87,6 +87,19 @@ def consistency():
     return shown.map("{:.2f}".format).rename_axis("8 epochs of").reset_index()
 
 
+def smoothing():
+    names = {"search": "Search", "search, smooth=16": "Search, smooth=16"} | LABELS
+    columns = {
+        "r": "r",
+        "chance_r": "r by chance",
+        "insertion": "Insertion",
+        "insertion_by_region": "Insertion by region",
+    }
+    means = benchmark("smoothing").groupby("map", sort=False)[list(columns)].mean()
+    cells = means.map("{:.2f}".format, na_action="ignore").fillna("")
+    return cells.rename(index=names, columns=columns).rename_axis("Map").reset_index()
+
+
 def projection():
     return _shown(benchmark("projection"), profile="`{}`", model="{}", part="{}", gpu_hours="{:.3g}", pass_time="{}")
 
@@ -102,6 +115,8 @@ TABLES = {name: partial(study, name) for name in (path.stem for path in (ROOT / 
     "peers": partial(timings, "cams", "attention_maps", "losses", against=True),
     "workflow": partial(timings, "workflow", "scaling", "memory"),
     "consistency": consistency,
+    "smoothing": smoothing,
+    "smoothing_speed": partial(timings, "smoothing_speed"),
     "quality": quality,
     "projection": projection,
 }
