@@ -75,6 +75,7 @@ class Config(BaseModel):
     consistency_sharpen: Annotated[float, Field(ge=1)] = 1.75
 
     # The other regularisers
+    shortcut_classes: tuple[str, ...] = ()  # those that "transplant" repairs
     gc_weight: NonNegativeFloat = 25.0
     gc_shrink: bool = False
     cgc_weight: NonNegativeFloat = 0.5
