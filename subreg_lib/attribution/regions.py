@@ -57,10 +57,11 @@ def label_maps(model: nn.Module, images: Images, regions: Regions, grid: int | N
 
 def renumber(maps: LabelMaps) -> LabelMaps:
     """Ids from 0 without gaps, in their old order."""
-    dense = torch.stack([labels.unique(return_inverse=True)[1] for labels in maps])
-    for count in (dense.amax((1, 2)) + 1).aminmax():
-        check_range("The number of regions", int(count), 2, MAX_REGIONS)
-    return dense
+    ids, places = (maps if maps.stride(0) else maps[:1]).flatten(1).sort(1)  # an expanded grid is one map
+    ranks = (ids.diff(dim=1, prepend=ids[:, :1]) != 0).cumsum(1)
+    for highest in torch.stack(ranks[:, -1].aminmax()).tolist():  # the one wait for the device
+        check_range("The number of regions", highest + 1, 2, MAX_REGIONS)
+    return ranks.scatter(1, places, ranks).expand(len(maps), -1).contiguous().view_as(maps)
 
 
 def patch_regions(maps: LabelMaps, patch: tuple[int, int]) -> Tensor | None:

@@ -41,8 +41,8 @@ class Views:
         self.regions = transform.labels(regions) if transform else regions
         self.fill = hidden_pixel(net.model, self.images, fill)
         # (image, region); 0 pads an image that has fewer regions than the others.
-        count = int(regions.max()) + 1
-        self.pixels = torch.stack([labels.flatten().bincount(minlength=count) for labels in regions])
+        ids = regions.flatten(1)
+        self.pixels = ids.new_zeros(len(ids), int(ids.max()) + 1).scatter_add(1, ids, torch.ones_like(ids))
 
         # Where regions are made of whole patches, a view is a choice between two embeddings of each token.
         self._token_region = patch_regions(self.regions, net.model.patch_embed.patch_size) if net.stock else None
