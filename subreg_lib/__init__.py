@@ -15,11 +15,13 @@ lazy from subreg_lib.losses.consistency import ConsistencyLoss
 lazy from subreg_lib.losses.gradcam import ContrastiveGradCAMLoss, GradCAMConsistencyLoss
 lazy from subreg_lib.losses.mirror import MirrorConsistencyLoss
 lazy from subreg_lib.losses.ranking import SubmodularRankingLoss
+lazy from subreg_lib.losses.transplant import TransplantLoss
 lazy from subreg_lib.models.export import export
 lazy from subreg_lib.models.inputs import preprocess, set_preprocessing
 lazy from subreg_lib.models.loading import load_model
 lazy from subreg_lib.models.outputs import set_multi_label
 lazy from subreg_lib.runs import Run, read_run
+lazy from subreg_lib.shortcuts import find_shortcuts
 lazy from subreg_lib.training import train
 lazy from subreg_lib.transforms import Transform
 
@@ -37,11 +39,13 @@ __all__ = [
     "Search",
     "SubmodularRankingLoss",
     "Transform",
+    "TransplantLoss",
     "__version__",
     "compare",
     "evaluate",
     "explain",
     "export",
+    "find_shortcuts",
     "load_batch",
     "load_dataset",
     "load_model",

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,11 +11,13 @@ from torch import Tensor, nn
 
 from subreg_lib.checks import check_choice
 from subreg_lib.config import Config
+from subreg_lib.data.images import ImageSet
 from subreg_lib.losses.base import Regulariser, Seeds, Terms
 from subreg_lib.losses.consistency import ConsistencyLoss
 from subreg_lib.losses.gradcam import ContrastiveGradCAMLoss, GradCAMConsistencyLoss
 from subreg_lib.losses.mirror import MirrorConsistencyLoss
 from subreg_lib.losses.ranking import SubmodularRankingLoss
+from subreg_lib.losses.transplant import TransplantLoss
 from subreg_lib.models.runtime import Classifier
 from subreg_lib.shapes import Images, Labels
 
@@ -44,6 +47,10 @@ def _consistency(c: Config, start: nn.Module) -> Regulariser:
         "sharpen": c.consistency_sharpen,
     }
     return ConsistencyLoss(start=start, transforms=c.consistency_transforms, **recipe, **shared)
+
+
+def _transplant(images: Any, c: Config, start: nn.Module) -> Regulariser:
+    return TransplantLoss(start=start, images=images, classes=c.shortcut_classes, precision=c.precision)
 
 
 # Each method's regulariser, from the settings and the starting model. "baseline" has none.
@@ -85,16 +92,16 @@ class _OwnLoss(Regulariser):
 class Objective(nn.Module):
     """A model with its loss. A step is one call of this module, which is what DistributedDataParallel needs."""
 
-    def __init__(self, model: nn.Module, method: Method, config: Config) -> None:
+    def __init__(self, model: nn.Module, method: Method, config: Config, images: ImageSet | None = None) -> None:
         super().__init__()
         self.model, self.precision = model, config.precision
         self.parts: list[tuple[Regulariser, float]] = []
-        names = []
+        names, known = [], REGULARISERS | {"transplant": partial(_transplant, images)}  # it also needs the images
         for one in method.split("+") if isinstance(method, str) else [method] if callable(method) else method:
             if not callable(one):
-                check_choice("training method", one, ["baseline", *REGULARISERS])
+                check_choice("training method", one, ["baseline", *known])
             if one != "baseline":
-                loss = REGULARISERS[one](config, model) if isinstance(one, str) else one
+                loss = known[one](config, model) if isinstance(one, str) else one
                 has_terms = isinstance(loss, Regulariser) and type(loss).terms is not Regulariser.terms
                 part = loss if has_terms and isinstance(loss, Regulariser) else _OwnLoss(loss)
                 self.parts.append((part, getattr(config, WEIGHTS[type(part)]) if type(part) in WEIGHTS else 1.0))

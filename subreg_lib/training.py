@@ -35,9 +35,9 @@ def train(
 
         repaired = train(baseline, data, "mirror", Config(epochs=2))
 
-    `method` is "baseline" (cross-entropy alone), a name from `objective.REGULARISERS`, or a loss of your own: a
-    function of (model, images, labels), which is added to the cross-entropy. A list, or names joined by "+", adds
-    several. A finished run with the same model, data and settings is loaded, and an interrupted one is resumed.
+    `method` is "baseline" (cross-entropy alone), "transplant", a name from `objective.REGULARISERS`, or a loss of
+    your own: a function of (model, images, labels), which is added to the cross-entropy. A list, or names joined by
+    "+", adds several. A finished run with the same model, data and settings is loaded; an interrupted one is resumed.
     """
     config, model = config or Config(), unwrap(model)
     if not len(data.train) or len(data.classes) < 2:
@@ -49,7 +49,7 @@ def train(
     config = config.replace(precision=resolve_precision(student, config.precision))
     if data.natural:
         config = _allowing(config, flip=True, crop=True)
-    objective = Objective(student, method, config)
+    objective = Objective(student, method, config, data.train)
     if objective.parts and config.plain_epochs >= config.epochs:
         raise ValueError(f"plain_epochs={config.plain_epochs} leaves none of the {config.epochs} epochs for {method}.")
 

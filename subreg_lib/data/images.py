@@ -13,7 +13,7 @@ from zlib import crc32
 from PIL import Image
 from torch import Tensor
 
-from subreg_lib.checks import check_range
+from subreg_lib.checks import check_choice, check_range
 from subreg_lib.data.annotations import Annotation, Box, Frame, read_xml
 from subreg_lib.data.pictures import place_boxes, read_image
 from subreg_lib.progress import progress
@@ -70,25 +70,32 @@ class ImageSet:
     def parts(self, size: int) -> list[ImageSet]:
         return [self[start : start + size] for start in range(0, len(self), size)]
 
-    def _by_class(self) -> list[list[Record]]:
+    def by_class(self) -> list[list[Record]]:
         """Each class's records, shuffled in a way that depends on nothing but their names."""
         groups = defaultdict(list)
         for record in sorted(self.records, key=lambda record: crc32(os.fsencode(record.name))):
             groups[record.label].append(record)
         return list(groups.values())
 
+    def of_class(self, name: str) -> ImageSet:
+        check_choice("class", name, self.classes)
+        label = self.classes.index(name)
+        if not (records := [record for record in self.records if record.label == label]):
+            raise ValueError(f"The class {name!r} has no images in this split.")
+        return replace(self, records=records)
+
     def spread(self, limit: int | None) -> ImageSet:
         """At most `limit` images, taken from each class in turn. A larger limit adds to a smaller one."""
         check_range("limit", limit, 1)
         if limit is None:
             return self
-        turns = chain.from_iterable(zip_longest(*self._by_class()))
+        turns = chain.from_iterable(zip_longest(*self.by_class()))
         return replace(self, records=[record for record in turns if record is not None][:limit])
 
     def carve(self) -> tuple[ImageSet, ImageSet]:
         """Split off a tenth of each class (at most 50 images, and never its only one): the rest, then that part."""
         held: set[str] = set()
-        for group in self._by_class():
+        for group in self.by_class():
             count = min(max(1, round(VAL_SHARE * len(group))), VAL_PER_CLASS, len(group) - 1)
             held.update(record.name for record in group[:count])
         rest = [record for record in self.records if record.name not in held]
@@ -159,6 +166,6 @@ class Dataset:
 
         def keep(images: ImageSet) -> ImageSet:
             records = [r._replace(label=new_label[r.label]) for r in images.records if r.label in new_label]
-            return ImageSet(images.root, records, list(classes))
+            return replace(images, records=records, classes=list(classes))
 
         return replace(self, train=keep(self.train), val=keep(self.val), test=keep(self.test))
