@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from torch import nn
 
 import subreg_lib as sr
 from subreg_lib.attribution.dense import correlations
@@ -104,6 +105,27 @@ def test_a_map_that_never_changes_overlaps_with_other_pictures_as_much_as_with_i
     rows = sr.evaluate(baseline, data.test, 4, method="center", transforms=MOVES, metrics=["overlap", "equivariance"])
     assert rows.mean_chance_iou.tolist() == pytest.approx(rows.mean_quarter_iou.tolist())
     assert rows.tilt_chance_correlation.tolist() == pytest.approx(rows.tilt_correlation.tolist())
+
+
+def test_chance_overlap_by_hand():
+    a, b, c = np.array([[1, 1, 0, 0], [0, 1, 1, 0], [0, 0, 0, 0]], bool)
+    assert overlap.chance_iou([a, b, c], [c, a, b]) == pytest.approx([(1 + 1 / 3) / 2, (0 + 1) / 2, 0])
+
+
+def test_with_an_early_stop_chance_is_that_of_the_selections(baseline, data):
+    rows = sr.evaluate(baseline, data.test, 4, transforms=["zoom"], early_stop=True, threshold=1)
+    assert rows[["zoom_iou", "zoom_chance_iou", "mean_chance_iou", "unreached"]].eq(1).all(axis=None)
+
+
+def test_a_copy_that_never_reaches_the_threshold_counts_as_unreached(data):
+    weight = torch.zeros(32, 32)
+    weight[:, :16] = 1
+    model = nn.Sequential(toys.Linear(weight), nn.Linear(2, len(data.classes), bias=False))
+    model[1].weight.data = torch.eye(len(data.classes), 2)
+    sr.set_preprocessing(model, 32, (0, 0, 0), (1, 1, 1))
+    dark = sr.Transform("dark", recolour=torch.zeros_like)
+    for transforms, unreached in ((["flip"], 0), (["flip", dark], 1)):
+        assert sr.evaluate(model, data.test, 3, transforms=transforms).unreached.tolist() == [unreached] * 3
 
 
 @pytest.mark.parametrize("method", ["smdl", "gradcam"])

@@ -70,22 +70,27 @@ class Metrics:
     def _overlap(self, net: Classifier, explainer: Explainer, images: Images, found: Attribution) -> Columns:
         threshold, quarters = explainer.search.threshold, not explainer.search.early_stop
         columns: Columns = {}
+        searched = [found.paths]
         for transform in self.transforms or (FLIP,):
             name, both = transform.name, self._paths_in_one_frame(net, explainer, images, found, transform)
+            searched.append(both[1])
             selected = [[overlap.selection(path, threshold) for path in paths] for paths in both]
             first = [list(map(overlap.first_quarter, paths)) for paths in both] if quarters else []
-            columns[f"{name}_iou"] = list(map(overlap.iou, *selected, strict=True))
-            if name == "flip":
-                columns["stability"] = list(map(overlap.stability, *selected, strict=True))
-                columns |= {"quarter_iou": list(map(overlap.iou, *first, strict=True))} if quarters else {}
-            if self.transforms and quarters:
-                columns[f"{name}_quarter_iou"] = list(map(overlap.iou, *first, strict=True))
-                columns[f"{name}_chance_iou"] = overlap.chance_iou(*first)
+            own = {"iou": list(map(overlap.iou, *selected, strict=True))}
+            own |= {"quarter_iou": list(map(overlap.iou, *first, strict=True))} if quarters else {}
+            if name == "flip":  # paper A's columns
+                columns |= {"flip_iou": own["iou"], "stability": list(map(overlap.stability, *selected, strict=True))}
+                columns |= {"quarter_iou": own["quarter_iou"]} if quarters else {}
+            if self.transforms:
+                own["chance_iou"] = overlap.chance_iou(*first or selected)
+                columns |= {f"{name}_{kind}": values for kind, values in own.items()}
             if self.transforms and explainer.searches:
                 columns |= {"order": _orders(both[0], found), f"{name}_order": _orders(both[1], found)}
-        for kind in ("iou", "quarter_iou", "chance_iou")[: 3 if quarters else 1] if self.transforms else ():
+        for kind in own if self.transforms else ():
             columns[f"mean_{kind}"] = np.mean([columns[f"{t.name}_{kind}"] for t in self.transforms or ()], 0).tolist()
-        columns["unreached"] = [float(not path.reaches(threshold)) for path in found.paths]
+        # A copy that never reaches the threshold selects everything too.
+        reached = [[path.reaches(threshold) for path in paths] for paths in searched]
+        columns["unreached"] = (1.0 - np.all(reached, 0)).tolist()
         columns["area"] = [float(path.area[path.stop(threshold)]) for path in found.paths]
         return columns
 

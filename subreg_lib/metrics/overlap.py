@@ -33,4 +33,7 @@ def chance_iou(masks: Sequence[Mask], others: Sequence[Mask]) -> list[float]:
     """Each mask's mean overlap with those of the other images: what always picking the centre gets for free."""
     if len(masks) < 2:
         return [np.nan]
-    return [float(np.mean([iou(a, b) for j, b in enumerate(others) if j != i])) for i, a in enumerate(masks)]
+    a, b = (np.array(group, np.float32).reshape(len(group), -1) for group in (masks, others))
+    shared = (a @ b.T).astype(float)
+    ious = shared / np.maximum(1, a.sum(1)[:, None] + b.sum(1) - shared)
+    return ((ious.sum(1) - ious.diagonal()) / (len(masks) - 1)).tolist()
