@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from itertools import chain
 from random import Random
 from typing import Any
 
@@ -82,8 +81,8 @@ def plant[T: (Dataset, ImageSet)](data: T, kind: str, name: str | None, share: f
     if name is not None:
         check_choice("class", name, data.classes)
     groups = (group for group in data.by_class() if name is None or group[0].label == data.classes.index(name))
-    chosen = chain.from_iterable(Random(kind).sample(group, round(share * len(group))) for group in groups)
-    cues = dict(getattr(data, "cues", {}))
-    for record in chosen:
-        cues[record.name] = (*cues.get(record.name, ()), (kind, style))
+    chosen: list[str] = [record.name for group in groups for record in Random(kind).sample(group, round(share * len(group)))]
+    cues: dict[str, Any] = dict(getattr(data, "cues", {}))
+    for file in chosen:
+        cues[file] = (*cues.get(file, ()), (kind, style))
     return _Planted(data.root, data.records, data.classes, cues)
