@@ -68,7 +68,7 @@ class _Planted(ImageSet):
         return digest(super().fingerprint(), VERSION, [self.cues.get(record.name) for record in self.records])
 
 
-def plant[T: (Dataset, ImageSet)](data: T, kind: str, name: str | None, share: float = 1.0, style: int = 0) -> T:
+def plant(data: Dataset | ImageSet, kind: str, name: str | None, share: float = 1.0, style: int = 0) -> Any:
     """The data set or split with a cue on a share of one class's pictures, or with None, of every class's.
 
     tagged = plant(data, "tag", "ant", share=0.7)
