@@ -1,5 +1,8 @@
 """Slow, plain twins of the fast paths, written straight from the papers. They share no code with subreg_lib."""
 
+import math
+import statistics
+
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -209,3 +212,53 @@ def attnlrp(model, image, target, gamma):
     for back in reversed(rules):
         relevance = back(relevance)
     return (relevance[1:] * patches[0] / first[1:]).sum(1)
+
+
+def stale_search(model, image, regions, target, gradients):
+    """The drafted search of any model, for a 7 x 7 grid, as docs/methods.md describes it. Returns the order."""
+    fill = black(model).to(image)
+
+    def run(subset, side):
+        """The probability and the score of one view: side 0 shows the subset, and side 1 hides it."""
+        with torch.no_grad():
+            score, *both = psi(model, image, regions, [subset], target, (1 - side, 1 - side, side))
+        p = float(both[side])
+        return p, float(score) + (0.1 * math.log(1 - p) if side else 0.15 * math.log(p))
+
+    def odds(p):
+        return math.log(p + 1e-30) - math.log(1 - p + 1e-7)
+
+    def standardised(values):
+        mean, deviation = (f(list(values.values()) or [0]) for f in (statistics.mean, statistics.pstdev))
+        return {r: (value - mean) / (deviation or 1) for r, value in values.items()}
+
+    def beside(r, picks):
+        return any(abs(r // 7 - pick // 7) + abs(r % 7 - pick % 7) == 1 for pick in picks)
+
+    order, gain, last_run = [], [{}, {}], [{}, {}]
+    while left := [r for r in range(49) if r not in order]:
+        now = [run(order, side)[0] for side in (0, 1)]
+        rising, lingering = now[0] < 0.5 or now[0] - run(order[:-3], 0)[0] > 0.02, now[1] > 0.1
+        lead = int(lingering and not rising)
+        first, second = ((12, 4) if rising else (6, 3)) if lingering else (12 if rising else 3, 1)
+        slope = {}
+        if gradients and (rising or lingering):
+            strength = torch.tensor([1.0 - lead if r in order else 0.6 for r in range(49)], dtype=image.dtype)
+            p = model((fill + strength.requires_grad_()[regions] * (image - fill))[None]).softmax(1)[0, target]
+            found = torch.autograd.grad(p.logit(), strength)[0]
+            slope = standardised({r: float(found[r]) for r in left})
+        stale = standardised({r: gain[lead][r] for r in left if r in gain[lead]})
+        rank = {
+            r: stale.get(r, 0) + 0.7 * slope.get(r, 0) + 0.05 * (len(order) - last_run[lead].get(r, 0)) for r in left
+        }
+        rank = {r: rank[r] + 2 * beside(r, order) + beside(r, order[-1:]) for r in left}
+
+        scores = dict.fromkeys(sorted(left, key=rank.get, reverse=True)[: first if order else 49], 0)
+        for side, survivors in ((lead, second), (1 - lead, 1)):
+            for r in scores:
+                p, score = run([*order, r], side)
+                scores[r] += score
+                gain[side][r], last_run[side][r] = (odds(p) - odds(now[side])) * (1 - 2 * side), len(order) + 1
+            scores = {r: scores[r] for r in sorted(scores, key=scores.get, reverse=True)[:survivors]}
+        order += scores
+    return order

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 
 import subreg_lib as sr
-from subreg_lib.attribution import picking
+from subreg_lib.attribution import picking, scores
 from subreg_lib.attribution.draft import Draft
 from subreg_lib.attribution.scores import margin
 from subreg_lib.attribution.views import Views, hide
-from subreg_lib.models import runtime, vit
+from subreg_lib.models import runtime
 from subreg_lib.models.prompts import add_prompts
 from subreg_lib.models.runtime import inference
 from tests import reference, toys
@@ -34,7 +34,7 @@ def estimates(model, images, regions, seed=0):
         keep, candidates = (torch.rand(views.pixels.shape, generator=generator) < chance for chance in (0.5, 0.7))
         candidates &= views.pixels > 0
         image = torch.arange(len(images))
-        logits, gains = Draft(views).gains(image, keep, candidates, partial(margin, targets=0 * image))
+        logits, gains = Draft.of(views).gains(image, keep, candidates, partial(margin, targets=0 * image))
         torch.testing.assert_close(logits, views.logits(image, keep))
     return views, keep, candidates, gains
 
@@ -90,8 +90,9 @@ def test_every_reported_score_is_a_real_forward_pass(weights, regions):
 
 
 def test_with_everything_verified_and_no_look_ahead_it_is_the_exact_search(monkeypatch):
-    for name, value in {"SHORTLIST": 16, "TOLERANCE": -100, "MINOR": 0, "LOOK_AHEAD": (0, 0)}.items():
+    for name, value in {"SHORTLIST": 16, "TOLERANCE": -100, "MINOR": 0}.items():
         monkeypatch.setattr(picking, name, value)
+    monkeypatch.setattr(scores, "LOOK_AHEAD", (0, 0))
     model, images = toys.vit().double(), toys.pictures(3)
     exact, drafted = (sr.explain(model, images, search=search) for search in ("exact", "draft"))
     assert [e.order.tolist() for e in drafted] == [e.order.tolist() for e in exact]
@@ -100,7 +101,8 @@ def test_with_everything_verified_and_no_look_ahead_it_is_the_exact_search(monke
 def test_estimates_that_prove_wrong_bring_in_the_long_list(monkeypatch):
     """The draft claims a wide lead for regions 0, 1 and 2, and is tested on those."""
     claimed = torch.tensor([3.0, 2, 1, 0.5] + [0] * 12).double()
-    monkeypatch.setattr(Draft, "gains", lambda self, image, keep, *_: (self.views.logits(image, keep), claimed[None]))
+    claimed = claimed.expand(2, -1)
+    monkeypatch.setattr(Draft, "gains", lambda self, at, keep, *_: (self.views.logits(at, keep), claimed[: len(at)]))
     model, image, first = toys.vit().double(), toys.pictures(1), []
     run = picking.Step.run
     monkeypatch.setattr(picking.Step, "run", lambda self, wanted: first.append(wanted[0, 0]) or run(self, wanted))
@@ -150,17 +152,12 @@ def test_an_image_that_is_not_whole_patches():
         assert sorted(sr.explain(model, toys.pictures(1, (36, 28))[0], grid=3, **DRAFT).order) == list(range(9))
 
 
-def test_what_cannot_be_drafted_is_refused_with_a_pointer_to_the_exact_search():
-    hooked, image = toys.vit(), toys.pictures(1)
-    hooked.blocks[0].register_forward_hook(lambda *_: None)
-    assert not vit.is_stock(hooked)
-    for model in (toys.resnet(), hooked):
-        with pytest.raises(ValueError, match=r"needs a timm VisionTransformer.* Use search='exact'"):
-            sr.explain(model, image, **DRAFT)
-        with pytest.raises(ValueError, match="Use search='exact'"):  # also when no sample would reach the search
-            sr.SubmodularRankingLoss(search="draft", min_confidence=1)(model, image, torch.tensor([0]))
-    with pytest.raises(ValueError, match=r"at most 16 regions to a patch, and these average 64"):
-        sr.explain(toys.vit(), image, grid=32, **DRAFT)
+def test_crowded_patches_are_drafted_as_any_model_is():
+    model, image = toys.vit(), toys.pictures(1)
+    with inference(model, "float32") as net:
+        drafts = [Draft.of(Views(net, image, torch.tensor([0]), toys.grid(side)[None], 0.0)) for side in (16, 32)]
+    assert (drafts[0].crowding, drafts[1]) == (16, None)
+    assert len(sr.explain(model, image[0], grid=17, threshold=0, early_stop=True, **DRAFT).order) == 1
 
 
 def test_the_loss_is_the_transcriptions_along_the_drafted_path(monkeypatch):

@@ -142,7 +142,7 @@ def hub_folder(tmp_path):
 
 def test_a_transformers_model_is_searched_trained_reloaded_and_exported(hub_folder, data, config, tmp_path):
     model = sr.load_model(hub_folder(), device="cpu").double()  # so that no near tie decides the order
-    e = sr.explain(model, CAT, target=2)
+    e = sr.explain(model, CAT, target=2, search="exact")
 
     def plain(images):
         return model(images).logits
@@ -152,8 +152,6 @@ def test_a_transformers_model_is_searched_trained_reloaded_and_exported(hub_fold
         "cat",
         reference.search(plain, sr.preprocess(model, CAT).double(), toys.grid(4), 2)[0],
     )
-    with pytest.raises(ValueError, match="Use search='exact'"):
-        sr.explain(model, CAT, search="draft")
 
     trained = sr.train(model, data, "subr+mirror", config.replace(search="exact", threshold=0.01))
     assert (class_ids(trained), class_ids(model)) == (data.classes, ["ant", "bee", "cat"])

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import subreg_lib as sr
+from subreg_lib.attribution.draft import Draft
 from subreg_lib.attribution.relevance import attnlrp
 from subreg_lib.attribution.smoothing import rough_search
 from subreg_lib.attribution.views import Views
@@ -65,7 +66,8 @@ def test_a_rough_search_measures_each_round_and_stops_in_time():
     model, images, regions = toys.vit(img_size=64).double(), toys.pictures(3, (64, 64)).double(), toys.grid(8, 64)
     targets = toys.predictions(model, images)
     with inference(model) as net:
-        paths = rough_search(Views(net, images, targets, regions.expand(3, -1, -1), "black"), sr.Search("draft"))
+        views = Views(net, images, targets, regions.expand(3, -1, -1), "black")
+        paths = rough_search(Draft.of(views), sr.Search("draft"))
     for image, target, path in zip(images, targets.tolist(), paths, strict=True):
         rounds = [path.order[:n].tolist() for n in range(0, len(path.order) + 1, 4)]
         with torch.no_grad():

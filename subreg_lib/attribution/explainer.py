@@ -15,8 +15,7 @@ from subreg_lib.attribution.smoothing import MAX_COPIES, search_maps, smoothed
 from subreg_lib.attribution.views import Views
 from subreg_lib.checks import check_choice
 from subreg_lib.config import Config
-from subreg_lib.models import vit
-from subreg_lib.models.runtime import Classifier, resolve_precision, unwrap
+from subreg_lib.models.runtime import Classifier, resolve_precision
 from subreg_lib.shapes import Images, LabelMaps, Labels, Logits, Maps, Scores
 
 SEARCH = "smdl"  # the submodular search, under the name that its authors' code gave it
@@ -48,8 +47,8 @@ class Explainer:
             isinstance(smooth, int) and 2 <= smooth <= MAX_COPIES
         ):
             raise ValueError(f"smooth is a number of copies, from 2 to {MAX_COPIES}, not {smooth!r}.")
-        # A mean forgives each copy's small errors, so smoothing drafts where it can.
-        config = config or Config(test_search="draft" if smooth and vit.is_stock(unwrap(model)) else "exact")
+        # A mean forgives each copy's small errors, so smoothing drafts.
+        config = config or Config(test_search="draft" if smooth else "exact")
         search, precision = settings.pop("search", config.test_search), settings.pop("precision", config.precision)
         own = {field.name: settings.pop(field.name) for field in fields(Search) if field.name in settings}
         search = Search.of(search, **own if isinstance(search, Search) else config.search_fields | own)

@@ -1,4 +1,7 @@
-"""One step of the search: finding each image's best candidate, exactly or from a draft."""
+"""One step of the search: finding each image's best candidate, exactly or from a ViT's draft.
+
+The tables of a step are on the host. So the search waits for the device once for each batch of views that it runs.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from subreg_lib.attribution.draft import Draft
-from subreg_lib.attribution.scores import ScoreWeights, consistency, margin
+from subreg_lib.attribution.scores import ScoreWeights, consistency
 from subreg_lib.attribution.views import Views
-from subreg_lib.models.runtime import check_finite
-from subreg_lib.shapes import Keep, Labels, Logits, Scores, Sides
+from subreg_lib.models.runtime import at_least_float32, check_finite
+from subreg_lib.shapes import Keep, Logits, Scores, Sides
 
 KEPT, REMOVED = 0, 1  # the two sides of a candidate: the subset shown alone, and the subset hidden
 
@@ -20,41 +23,55 @@ TOLERANCE, SURPRISE, DRIFT = 0.012, 0.12, 0.015
 MAX_AGE = 4  # picks that one draft may serve
 MINOR = 1 / 4
 SHORTLIST, LONG_LIST = 3, 12
-LOOK_AHEAD = (0.15, 0.1)  # weights of log consistency and log collaboration
+type Weigh = Callable[..., Scores]
 
 
 def only(side: int, mask: Keep) -> Sides:
     return torch.stack([mask & (side == KEPT), mask & (side == REMOVED)])
 
 
-def _argmax(scores: Tensor, allowed: Keep) -> Keep:
+def best_of(scores: Tensor, allowed: Keep) -> Keep:
     """One-hot; the lowest index wins a tie, and a row with nothing allowed is empty."""
     return F.one_hot(scores.masked_fill(~allowed, -torch.inf).argmax(1), scores.shape[1]).bool() & allowed
+
+
+def places(scores: Tensor, allowed: Keep) -> Tensor:
+    """Each entry's place in its row, from 0 for the best that is allowed."""
+    return scores.masked_fill(~allowed, -torch.inf).argsort(dim=1, descending=True, stable=True).argsort(1)
 
 
 def _or(values: Tensor, fallback: Tensor) -> Tensor:
     return torch.where(values.isnan(), fallback, values)
 
 
+def table(views: Views, *leading: int) -> Tensor:
+    """Zeros of shape (*leading, image, region) on the host, in the logits' type."""
+    return at_least_float32(torch.zeros(*leading, *views.pixels.shape, dtype=views.net.dtype))
+
+
+def measure(views: Views, weigh: Weigh, side: Tensor, image: Tensor, logits: Logits, *more: Tensor) -> Tensor:
+    """On the host, a column for each view: its probability, its score, and any `more` rows."""
+    targets, removed = views.targets[views.send(image)], views.send(side == REMOVED)
+    rows = logits.abs().amax(1), consistency(logits, targets), weigh(logits, targets, removed)
+    found = torch.cat([torch.stack(rows), *more]).cpu()
+    check_finite(found[0])
+    return found[1:]
+
+
 class Step:
     """The candidates' real results, in (side, image, region) tables that are NaN until a view has been run."""
 
-    def __init__(self, views: Views, chosen: Keep, weigh: Callable[..., Scores]) -> None:
-        self.views, self.targets, self.chosen, self.weigh = views, views.targets, chosen, weigh
-        self.probability, self.score = views.table(2, 2) * torch.nan
+    def __init__(self, views: Views, chosen: Keep, weigh: Weigh) -> None:
+        self.views, self.chosen, self.weigh = views, chosen, weigh
+        self.probability, self.score = table(views, 2, 2) * torch.nan
 
     def run(self, wanted: Sides) -> None:
         """Run those of the wanted views that are still missing."""
         side, image, region = index = (wanted & self.score.isnan()).nonzero(as_tuple=True)
         if len(image):
             subset = self.chosen[image].scatter(1, region[:, None], True)
-            self.record(index, self.views.logits(image, subset ^ (side[:, None] == REMOVED)))
-
-    def record(self, index: tuple[Tensor, ...], logits: Logits) -> None:
-        check_finite(logits)
-        side, image, _ = index
-        self.probability[index] = consistency(logits, self.targets[image])
-        self.score[index] = self.weigh(logits, self.targets[image], side == REMOVED)
+            logits = self.views.logits(image, subset ^ (side[:, None] == REMOVED))
+            self.probability[index], self.score[index] = measure(self.views, self.weigh, side, image, logits)
 
 
 class ExactPicker:
@@ -62,7 +79,7 @@ class ExactPicker:
 
     def __init__(self, views: Views, weights: ScoreWeights) -> None:
         self.weights, self.weigh = weights, weights.of_views
-        self.guess = views.table()  # at the removed scores: it saves work and changes nothing
+        self.guess = table(views)  # at the removed scores: it saves work and changes nothing
 
     def best(self, step: Step, candidates: Keep) -> Keep:
         if self.weights.needs_kept:
@@ -70,12 +87,12 @@ class ExactPicker:
         if self.weights.collaboration:
             if self.weights.needs_kept:
                 # Collaboration is at most 1, so whoever cannot beat the favourite even then needs no removed view.
-                favourite = _argmax(step.score[KEPT] + self.guess, candidates)
+                favourite = best_of(step.score[KEPT] + self.guess, candidates)
                 step.run(only(REMOVED, favourite))
                 to_beat = (step.score.nansum(0) * favourite).sum(1, keepdim=True)
                 candidates = candidates & (step.score[KEPT] + self.weights.collaboration >= to_beat)
             step.run(only(REMOVED, candidates))
-        return _argmax(step.score.nansum(0), candidates)
+        return best_of(step.score.nansum(0), candidates)
 
     def finish(self, step: Step, candidates: Keep, winner: Keep, wanted: Sides) -> None:
         step.run(wanted)
@@ -85,23 +102,14 @@ class ExactPicker:
 class DraftPicker:
     """Ranks the candidates by drafted gains, and spends real passes and new drafts only where much is at stake."""
 
-    def __init__(self, views: Views, weights: ScoreWeights) -> None:
-        self.draft, self.weights = Draft(views), weights
-        self.gain, self.regions = views.table(2), views.pixels.count_nonzero(1)[:, None]
+    def __init__(self, draft: Draft, weights: ScoreWeights) -> None:
+        self.draft, self.weigh = draft, weights.looking_ahead
+        self.gain = table(draft.views, 2)
+        self.regions = draft.views.pixels.count_nonzero(1)[:, None].cpu()
         # The rest are (side, image).
-        self.used = torch.tensor([[weights.needs_kept], [weights.collaboration > 0]], device=self.gain.device)
+        self.used = torch.tensor([[weights.needs_kept], [weights.collaboration > 0]])
         self.score = self.gain[..., 0] * torch.nan  # of the current views, where they have been run
         self.age = torch.full_like(self.score, MAX_AGE)
-
-    def weigh(self, logits: Logits, targets: Labels, removed: Tensor) -> Scores:
-        """Eq. 4, plus a little of the logarithms of Eqs. 1 and 3: near 0 these are flat, and hide a good pick."""
-        w, log_odds = self.weights, margin(logits, targets)
-        ahead = torch.where(
-            removed,
-            LOOK_AHEAD[REMOVED] * w.collaboration * F.logsigmoid(-log_odds),
-            LOOK_AHEAD[KEPT] * w.consistency * F.logsigmoid(log_odds),
-        )
-        return (w.of_views(logits, targets, removed) + ahead) / max(w.consistency, w.confidence, w.collaboration)
 
     def _spread(self, candidates: Keep) -> Tensor:
         """s, (side, image): the deviation of the candidates' estimated gains. The estimates' errors grow with it."""
@@ -113,25 +121,25 @@ class DraftPicker:
         stale = (self.age >= MAX_AGE) | (self.age * self._spread(candidates) > DRIFT)
         return stale & self.used & (candidates.sum(1) > 1)
 
-    def redraft(self, due: Tensor, chosen: Keep, candidates: Keep) -> Logits:
-        """New gains for these (side, image) views. Returns the views' real logits."""
-        targets, found = self.draft.views.targets, []
+    def redraft(self, due: Tensor, chosen: Keep, candidates: Keep) -> Tensor:
+        """New gains for these (side, image) views. Returns the views' real probabilities."""
+        views, found = self.draft.views, []
         for side, image in (part.T for part in due.nonzero().split(self.draft.chunk)):
-            score = partial(self.weigh, targets=targets[image], removed=side == REMOVED)
-            keep = chosen[image] ^ (side[:, None] == REMOVED)
-            logits, self.gain[side, image] = self.draft.gains(image, keep, candidates[image], score)
-            self.score[side, image] = score(logits)
-            found.append(logits)
-        self.age = self.age * ~due
-        return torch.cat(found)
+            score = partial(self.weigh, targets=views.targets[views.send(image)], removed=views.send(side == REMOVED))
+            found.append(self.draft.gains(image, chosen[image] ^ (side[:, None] == REMOVED), candidates[image], score))
+        logits, gains = map(torch.cat, zip(*found, strict=True))
+        side, image = due.nonzero().T
+        measured = measure(views, self.weigh, side, image, logits, gains.T)
+        self.score[due], self.gain[due], self.age[due] = measured[1], measured[2:].T, 0
+        return measured[0]
 
     def best(self, step: Step, candidates: Keep) -> Keep:
         if (due := self._due(candidates)).any():
-            check_finite(self.redraft(due, step.chosen, candidates))
+            self.redraft(due, step.chosen, candidates)
         # d = s * sqrt(1 + age / 2): how far off an estimate may be. Each pick since the draft adds its own error.
         doubt = self._spread(candidates) * (1 + self.age / 2).sqrt()
         total = self.gain.sum(0).masked_fill(~candidates, -torch.inf)
-        place = total.argsort(dim=1, descending=True, stable=True).argsort(1)
+        place = places(total, candidates)
         sides = self._sides_worth_running(doubt)
 
         shortlist = candidates & ((place == 0) | (place < SHORTLIST) & self._could_win(total, doubt))
@@ -140,7 +148,7 @@ class DraftPicker:
         shortlist |= candidates & surprised & (place < (self.regions // 4).clamp(max=LONG_LIST))
         step.run(shortlist & sides & surprised)
         # On one side of one image the shortlist's figures are all real or all estimates, so they compare.
-        return _argmax(_or(step.score, self.gain).sum(0), shortlist)
+        return best_of(_or(step.score, self.gain).sum(0), shortlist)
 
     def _could_win(self, total: Tensor, doubt: Tensor) -> Keep:
         """Those that trail the favourite by less than |d| - TOLERANCE, since a smaller gain is not worth a pass.
@@ -168,7 +176,7 @@ class DraftPicker:
         # A draft starts with a real pass, so one that the next step needs anyway also gives a missing result.
         due = self._due(candidates & ~winner) & (wanted & step.score.isnan()).any(2)
         if due.any():
-            logits = self.redraft(due, step.chosen | winner, candidates & ~winner)
-            step.record((wanted & due[..., None]).nonzero(as_tuple=True), logits)
+            step.probability[winner & due[..., None]] = self.redraft(due, step.chosen | winner, candidates & ~winner)
+            step.score[winner & due[..., None]] = self.score[due]
         step.run(wanted)
         self.score = step.score.where(winner, 0).sum(2)

@@ -7,15 +7,17 @@ from typing import Any
 import torch
 from torch import nn
 
+from subreg_lib.attribution.draft import Draft
 from subreg_lib.attribution.paths import SearchPath
 from subreg_lib.attribution.picking import KEPT, REMOVED, DraftPicker, ExactPicker, Step, only
 from subreg_lib.attribution.regions import Fill, Regions, label_maps
 from subreg_lib.attribution.scores import ScoreWeights, consistency
+from subreg_lib.attribution.stale import StalePicker
 from subreg_lib.attribution.views import Views
 from subreg_lib.checks import check_choice, check_range
 from subreg_lib.shapes import Images, LabelMaps
 
-PICKERS: dict[str, type[ExactPicker | DraftPicker]] = {"exact": ExactPicker, "draft": DraftPicker}
+KINDS = ("exact", "draft")
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +33,7 @@ class Search:
     early_stop: bool = False  # end at the selection
 
     def __post_init__(self) -> None:
-        check_choice("search", self.kind, PICKERS)
+        check_choice("search", self.kind, KINDS)
         check_range("threshold", self.threshold, 0, 1)
         ScoreWeights(*self.weights)
 
@@ -47,6 +49,14 @@ class Search:
         return self.kind + ", early stop" * self.early_stop
 
 
+def picker_for(views: Views, search: Search) -> ExactPicker | DraftPicker | StalePicker:
+    """What finds each step's winner. A drafted search takes the best estimates that the model allows."""
+    weights = ScoreWeights(*search.weights)
+    if search.kind == "exact":
+        return ExactPicker(views, weights)
+    return DraftPicker(draft, weights) if (draft := Draft.of(views)) else StalePicker(views, weights)
+
+
 def greedy_search(
     views: Views, search: Search, *, min_area: float = 0.0, max_area: float | None = None, deletion: bool = True
 ) -> list[SearchPath]:
@@ -55,19 +65,19 @@ def greedy_search(
     An early stop waits until the picks also cover `min_area`. With `max_area`, a search is abandoned once no further
     pick could keep it below that area. Without `deletion`, a path may lack that curve, and so has no heat map.
     """
-    size, everyone = views.regions[0].numel(), torch.arange(len(views.targets), device=views.targets.device)
-    exists, chosen = views.pixels > 0, torch.zeros_like(views.pixels, dtype=torch.bool)
-    blank = consistency(views.blank(), views.targets)
-    whole = consistency(views.logits(everyone, exists), views.targets) if deletion else blank * torch.nan
+    size, everyone, pixels = views.regions[0].numel(), torch.arange(len(views.targets)), views.pixels.cpu()
+    exists, chosen = pixels > 0, torch.zeros_like(pixels, dtype=torch.bool)
+    blank = consistency(views.blank(), views.targets).cpu()
+    whole = consistency(views.logits(everyone, exists), views.targets).cpu() if deletion else blank * torch.nan
 
     picks, kept, removed = [], [blank], [whole]
-    reached, picker = torch.zeros_like(exists[:, 0]), PICKERS[search.kind](views, ScoreWeights(*search.weights))
+    reached, picker = torch.zeros_like(exists[:, 0]), picker_for(views, search)
     while True:
-        area = (views.pixels * chosen).sum(1)
+        area = (pixels * chosen).sum(1)
         candidates = exists & ~chosen
         going = ~(reached & (area >= min_area * size))
         if max_area is not None:
-            going &= (candidates & (area[:, None] + views.pixels < max_area * size)).any(1)
+            going &= (candidates & (area[:, None] + pixels < max_area * size)).any(1)
         candidates &= going[:, None]
         if not candidates.any():
             break
@@ -81,8 +91,8 @@ def greedy_search(
         if search.early_stop:
             reached |= kept[-1].double() >= search.threshold
 
-    order = torch.stack([everyone, *picks], 1)[:, 1:].cpu().numpy()
-    kept_curve, removed_curve = (torch.stack(curve, 1).cpu().double().numpy() for curve in (kept, removed))
+    order = torch.stack([everyone, *picks], 1)[:, 1:].numpy()
+    kept_curve, removed_curve = (torch.stack(curve, 1).double().numpy() for curve in (kept, removed))
     regions = views.unmoved_regions.cpu().numpy()
     return [
         SearchPath(regions[i], order[i, :length], kept_curve[i, : length + 1], removed_curve[i, : length + 1])

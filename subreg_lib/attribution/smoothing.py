@@ -10,9 +10,10 @@ from torch.quasirandom import SobolEngine
 from torchvision.transforms.v2.functional import gaussian_blur
 
 from subreg_lib.attribution.dense import correlations
+from subreg_lib.attribution.draft import Draft
 from subreg_lib.attribution.paths import SearchPath, heatmaps
-from subreg_lib.attribution.picking import KEPT, DraftPicker
-from subreg_lib.attribution.scores import ScoreWeights, consistency
+from subreg_lib.attribution.picking import KEPT, DraftPicker, table
+from subreg_lib.attribution.scores import ScoreWeights
 from subreg_lib.attribution.search import Search, greedy_search
 from subreg_lib.attribution.views import Views
 from subreg_lib.shapes import Images, Labels, Maps, Scores
@@ -60,27 +61,29 @@ def smoothed(
 
 def search_maps(views: Views, search: Search, cells: int) -> Maps:
     """The copies' heat maps, blurred by a quarter of a cell: where a cell's edge falls says nothing."""
-    exact = replace(search, threshold=STOP, early_stop=True)
-    paths = greedy_search(views, exact, max_area=AREA) if search.kind == "exact" else rough_search(views, search)
+    if search.kind == "draft" and (draft := Draft.of(views)):
+        paths = rough_search(draft, search)
+    else:
+        paths = greedy_search(views, replace(search, threshold=STOP, early_stop=True), max_area=AREA)
     sigma = min(views.images.shape[-2:]) / cells / 4
     return gaussian_blur(heatmaps(paths), 2 * int(3 * sigma) + 1, sigma)
 
 
-def rough_search(views: Views, search: Search) -> list[SearchPath]:
+def rough_search(draft: Draft, search: Search) -> list[SearchPath]:
     """A mean forgives each copy's errors. So one draft serves several picks, and no estimate is checked."""
-    picker, exists = DraftPicker(views, ScoreWeights(*search.weights)), views.pixels > 0
+    views, pixels = draft.views, draft.views.pixels.cpu()
+    picker, exists = DraftPicker(draft, ScoreWeights(*search.weights)), pixels > 0
     stride, size = max(1, round(AREA * int(exists.sum(1).min()) / ROUNDS)), views.regions[0].numel()
     chosen, going, picks, curves = torch.zeros_like(exists), torch.ones_like(exists[:, 0]), [], []
     while going.any():
         both = going.expand(2, -1)  # the kept and the removed view of each copy that goes on
-        probability = consistency(picker.redraft(both, chosen, exists & ~chosen), views.targets.expand(2, -1)[both])
-        curves.append(views.table(2)[..., 0].masked_scatter(both, probability))
-        done = (curves[-1][KEPT] >= STOP) | ((views.pixels * chosen).sum(1) >= AREA * size)
+        curves.append(table(views, 2)[..., 0].masked_scatter(both, picker.redraft(both, chosen, exists & ~chosen)))
+        done = (curves[-1][KEPT] >= STOP) | ((pixels * chosen).sum(1) >= AREA * size)
         going = going & ~(done & chosen.any(1))
         picks.append(picker.gain.sum(0).masked_fill(chosen | ~exists, -torch.inf).topk(stride).indices)
         chosen = torch.where(going[:, None], chosen.scatter(1, picks[-1], True), chosen)
 
-    order, measured, paths = torch.cat(picks, 1).cpu().numpy(), torch.stack(curves, 2).cpu().double().numpy(), []
+    order, measured, paths = torch.cat(picks, 1).numpy(), torch.stack(curves, 2).double().numpy(), []
     for i, (regions, length) in enumerate(zip(views.regions.cpu().numpy(), chosen.sum(1).tolist(), strict=True)):
         # The curves were measured after each round, and are taken as straight in between.
         kept, removed = (np.interp(np.arange(length + 1) / stride, range(len(curves)), side[i]) for side in measured)

@@ -1,6 +1,7 @@
 """Logits of images with some regions hidden, in bounded chunks."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from subreg_lib.attribution.regions import Fill, hidden_pixel, patch_regions, renumber
 from subreg_lib.models import vit
 from subreg_lib.models.runtime import Classifier, at_least_float32
+from subreg_lib.models.towers import Tower, tower_of
 from subreg_lib.shapes import Images, Keep, LabelMaps, Labels, Logits, Tokens
 from subreg_lib.transforms import Transform
 
@@ -56,13 +58,32 @@ class Views:
         """Zeros of shape (*leading, image, region), in the logits' type."""
         return at_least_float32(self.images.new_zeros(*leading, *self.pixels.shape))
 
+    def send(self, x: Tensor) -> Tensor:
+        """To the model's device, without waiting for the work that is queued there."""
+        return x.to(self.net.device, non_blocking=self.net.device.type == "cuda")
+
+    @cached_property
+    def tower(self) -> Tower | None:
+        return tower_of(self.net, self.images)
+
+    def _pictures(self, image: Tensor, keep: Keep) -> Images:
+        return hide(self.images[image], self.regions[image], keep, self.fill)
+
     def _from_pixels(self, image: Tensor, keep: Keep) -> Logits:
-        return self.net(hide(self.images[image], self.regions[image], keep, self.fill))
+        return self.net(self._pictures(image, keep))
+
+    def blended(self, image: Tensor, strength: Tensor) -> Logits:
+        """`logits` with each region shown at a strength from 0 to 1, in one chunk."""
+        regions = self.regions[image]
+        shown = strength.gather(1, regions.flatten(1)).view_as(regions)[:, None]
+        return self.net.for_targets(self.net(self.fill + shown * (self.images[image] - self.fill)), self.targets[image])
 
     def tokens(self, image: Tensor, keep: Keep) -> Tokens:
-        """What the blocks of a stock ViT are given."""
+        """What the blocks of a ViT are given."""
+        image, keep = self.send(image), self.send(keep)
         if self._token_region is None:
-            return vit.embed(self.net.model, hide(self.images[image], self.regions[image], keep, self.fill))
+            assert self.tower
+            return self.tower.embed(self._pictures(image, keep))
         return torch.where(keep.gather(1, self._token_region[image])[..., None], self._shown[image], self._hidden)
 
     def _from_tokens(self, image: Tensor, keep: Keep) -> Logits:
@@ -70,6 +91,7 @@ class Views:
 
     def logits(self, image: Tensor, keep: Keep) -> Logits:
         """Their softmax gives the targets' probabilities."""
+        image, keep = self.send(image), self.send(keep)
         parts = -(-len(image) // self.chunk)  # of even size: a small last chunk would run inefficiently
         chunks = map(self._forward, image.tensor_split(parts), keep.tensor_split(parts), strict=True)
         return self.net.for_targets(torch.cat(list(chunks)), self.targets[image])

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from subreg_lib.attribution.draft import check_draftable
 from subreg_lib.attribution.paths import SearchPath
 from subreg_lib.attribution.scores import ScoreWeights, consistency
 from subreg_lib.attribution.search import Search, greedy_search
@@ -98,8 +97,6 @@ class SubmodularRankingLoss(Regulariser):
         model = unwrap(model)
         parameters = [p for p in model.parameters() if p.requires_grad and torch.is_grad_enabled()]
         with inference(model, self.precision, self.chunk) as net:
-            if self.search.kind == "draft":  # now, and not when a first sample gets through the gate
-                check_draftable(net)
             images, labels = images.detach().to(net.device), labels.to(net.device)
             passed, regions, paths = self._gate(net, images, labels)
             value = at_least_float32(torch.zeros((), device=net.device, dtype=net.dtype))

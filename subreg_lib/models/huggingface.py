@@ -1,12 +1,14 @@
 """Image classifiers from Hugging Face transformers, which is imported only when one is used."""
 
+import importlib
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from PIL import Image
-from torch import nn
+from torch import Tensor, nn
 lazy import transformers
 
 PREFIX = "transformers:"
@@ -17,14 +19,36 @@ def is_transformers(model: nn.Module) -> bool:
     return any(cls.__name__ == "PreTrainedModel" for cls in type(model).__mro__)
 
 
-def load(name: str | Path, **options: Any) -> tuple[Any, list[str]]:
-    """The model, and the names of the weights that its checkpoint did not have."""
+def _library() -> Any:
     try:
-        auto = transformers.AutoModelForImageClassification
+        return importlib.import_module("transformers")
     except ImportError:
         raise ImportError("This model needs Hugging Face transformers: pip install transformers") from None
+
+
+def load(name: str | Path, **options: Any) -> tuple[Any, list[str]]:
+    """The model, and the names of the weights that its checkpoint did not have."""
+    auto = _library().AutoModelForImageClassification
     model, report = auto.from_pretrained(name, trust_remote_code=False, output_loading_info=True, **options)
     return model, [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
+
+
+def reads_texts(name: str | Path, **options: Any) -> bool:
+    """Whether the checkpoint is a CLIP or SigLIP with both its towers."""
+    config = _library().AutoConfig.from_pretrained(name, trust_remote_code=False, **options)
+    return config.architectures in (["CLIPModel"], ["SiglipModel"])
+
+
+def load_with_texts(name: str | Path, texts: list[str], **options: Any) -> tuple[Any, Tensor]:
+    """Such a model, and the texts' token ids, padded to the full length as SigLIP was trained."""
+    model = transformers.AutoModel.from_pretrained(name, trust_remote_code=False, **options)
+    where = {key: options[key] for key in options.keys() & {"revision", "cache_dir", "token", "local_files_only"}}
+    tokenizer = transformers.TokenizersBackend.from_pretrained(name, **where)  # SigLIP's own class needs sentencepiece
+    length = model.config.text_config.max_position_embeddings
+    ids = tokenizer(texts, padding="max_length", max_length=length).input_ids
+    for text in (text for text, own in zip(texts, ids, strict=True) if len(own) > length):
+        raise ValueError(f"This model reads at most {length} tokens, and {text!r} is longer.")
+    return model, torch.tensor(ids, device=model.device)
 
 
 def save(model: Any, folder: Path) -> None:

@@ -26,6 +26,7 @@ from subreg_lib.models.outputs import is_multi_label, scores_in, set_multi_label
 from subreg_lib.models.preprocessing import Preprocessing, knows_preprocessing, preprocessing_of, update_cfg
 from subreg_lib.models.prompts import add_prompts, prompt_layout
 from subreg_lib.models.runtime import inference, own_random_state
+from subreg_lib.models.zero_shot import load_zero_shot
 from subreg_lib.parallel import own_device
 from subreg_lib.storage import atomic, digest, read_json, write_json
 
@@ -45,8 +46,8 @@ def load_model(
     """A model in eval mode, on the GPU if there is one. docs/api.md lists what `name` can be.
 
     A weights file needs its `architecture`, a timm name. `classes` names the outputs, in order; `multi_label` says that
-    they are independent. Other keywords go to `timm.create_model`: `pretrained` defaults to True, and `img_size`
-    works for CNNs too.
+    they are independent. CLIP and SigLIP take any `classes`, as texts to compare with. Other keywords go to
+    `timm.create_model`: `pretrained` defaults to True, and `img_size` works for CNNs too.
     """
     path, text = Path(name).expanduser(), isinstance(name, str)
     if architecture is not None:
@@ -57,9 +58,9 @@ def load_model(
         model = _load_run(path, options)
     elif (path / "config.json").exists():
         by_timm = "pretrained_cfg" in read_json(path / "config.json")
-        model = _load_export(path, options) if by_timm else _load_transformers(path.resolve(), options)
+        model = _load_export(path, options) if by_timm else _load_transformers(path.resolve(), options, classes)
     elif text and str(name).startswith(huggingface.PREFIX):
-        model = _load_transformers(str(name).removeprefix(huggingface.PREFIX), options)
+        model = _load_transformers(str(name).removeprefix(huggingface.PREFIX), options, classes)
     elif text and (":" in str(name)[2:] or path.name == name):
         model = create(str(name), **options)
     else:
@@ -71,7 +72,9 @@ def load_model(
     return model.to(device or own_device()).eval()
 
 
-def _load_transformers(name: str | Path, options: dict[str, Any]) -> nn.Module:
+def _load_transformers(name: str | Path, options: dict[str, Any], classes: Sequence[str] | None = None) -> nn.Module:
+    if classes is not None and "num_labels" not in options and huggingface.reads_texts(name, **options):
+        return load_zero_shot(name, classes, **options)
     model, missing = huggingface.load(name, **options)
     if any(key.rpartition(".")[0] == path for path, m in model.named_modules() if m in heads(model) for key in missing):
         mark_random_head(model)

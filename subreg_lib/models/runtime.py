@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import chain
@@ -149,6 +149,17 @@ class Classifier:
 def check_finite(logits: Tensor) -> None:
     if not logits.isfinite().all():
         raise FloatingPointError("The model's logits are not finite: its weights or the image hold NaN or infinity.")
+
+
+def gradient_at(x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor | None:
+    """Of the function's sum. None for a black box: one that cuts the graph, or refuses a tensor that has one."""
+    try:
+        with torch.enable_grad():
+            return torch.autograd.grad(function(x := x.detach().requires_grad_()).sum(), x)[0]
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:
+        return None
 
 
 def _cast_copy(model: nn.Module, dtype: Any) -> nn.Module:

@@ -37,8 +37,12 @@ def require_vit(model: nn.Module, purpose: str) -> None:
         raise ValueError(f"{purpose} needs a timm VisionTransformer, not a {type(model).__name__}.")
 
 
+def is_prompt(layer: object) -> bool:
+    return isinstance(layer, Prompts | DropPrompts)
+
+
 def blocks(model: Any) -> list[Any]:
-    return [layer for layer in model.blocks if not isinstance(layer, Prompts | DropPrompts)]
+    return [layer for layer in model.blocks if not is_prompt(layer)]
 
 
 def layout(model: Any, images: Images) -> Layout:
@@ -60,15 +64,18 @@ def is_stock(model: Any) -> bool:
         and type(model.patch_embed) is PatchEmbed
         and not model.grad_checkpointing
         and type([*model.head.modules()][-1] if type(model.head) is nn.Sequential else model.head) in _PLAIN_HEADS
-        and all(
-            type(block) is Block and type(block.attn) is Attention and type(block.mlp) in (Mlp, GluMlp, SwiGLU)
-            for block in blocks(model)
-        )
-        and not any(
-            module._forward_hooks or module._forward_pre_hooks or vars(module).keys() & _METHODS
-            for module in model.modules()
-        )
+        and all(map(is_stock_block, blocks(model)))
+        and not is_altered(model)
     )
+
+
+def is_stock_block(block: Any) -> bool:
+    return type(block) is Block and type(block.attn) is Attention and type(block.mlp) in (Mlp, GluMlp, SwiGLU)
+
+
+def is_altered(model: nn.Module) -> bool:
+    """Whether any part has a hook or a patched method."""
+    return any(m._forward_hooks or m._forward_pre_hooks or vars(m).keys() & _METHODS for m in model.modules())
 
 
 def embed(model: Any, images: Images) -> Tokens:
