@@ -18,7 +18,7 @@ from tests.toys import FLOAT32
 
 def assert_matches_reference(model, images, weights=(1, 1, 1), **options):
     model, images = model.double(), images.double()  # in float32, a near tie could go either way
-    for image, e in zip(images, sr.explain(model, images, weights=weights, **options), strict=True):
+    for image, e in zip(images, sr.explain(model, images, search="exact", weights=weights, **options), strict=True):
         order, kept, removed = reference.search(model, image, torch.from_numpy(e.regions), e.target, weights)
         assert e.order.tolist() == order
         assert e.path.kept[1:] == pytest.approx(kept, abs=1e-5)
@@ -124,6 +124,14 @@ def test_early_stop_and_area_abort_are_prefixes_of_the_whole_order(seed):
             assert len(short.order) == min(3, full.stop(0.5))
 
 
+def test_explain_drafts_unless_told_otherwise_and_evaluate_does_not(baseline, data):
+    ways = [{}, {"search": "exact"}, {"search": Search()}, {"config": sr.Config()}]
+    assert [sr.explain(baseline, data.test[0].picture, grid=2, **way).search for way in ways] == ["draft"] + [
+        "exact"
+    ] * 3
+    assert sr.evaluate(baseline, data.test, 1, grid=2).search[0] == "exact"
+
+
 def test_explain_can_stop_early():
     model, image = toys.vit().double(), toys.pictures(1)[0]
     whole, short = (sr.explain(model, image, threshold=0.3, early_stop=flag) for flag in (False, True))
@@ -160,7 +168,7 @@ def test_a_candidate_that_cannot_win_gets_no_removed_view():
     # Showing pixel 3 makes the class and hiding it destroys it, so at the first step nothing else can catch up.
     model, seen = toys.Linear(torch.tensor([[0.0, 0], [0, 20]]), bias=-10), []
     model.register_forward_hook(lambda module, inputs, output: seen.append(len(output)))
-    sr.explain(model, torch.ones(1, 2, 2), target=0, fill=0.0, early_stop=True, precision="float32")
+    sr.explain(model, torch.ones(1, 2, 2), target=0, fill=0.0, search="exact", early_stop=True, **FLOAT32)
     assert seen[-2:] == [4, 1]
 
 

@@ -84,7 +84,8 @@ def test_evaluate_smooths_and_compares_maps_at_the_searchs_granularity(precise, 
     assert rows.insertion.between(0, 1).all()
 
     def order_with_ripples(model, images, targets):
-        ranks = np.stack([16 - np.argsort(e.order)[e.regions] for e in sr.explain(model, images, target=targets)])
+        found = sr.explain(model, images, target=targets, search="exact")
+        ranks = np.stack([16 - np.argsort(e.order)[e.regions] for e in found])
         return torch.from_numpy(ranks) + 20 * (torch.arange(32) % 2)
 
     search, own = (

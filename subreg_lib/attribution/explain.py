@@ -34,13 +34,14 @@ def explain(
 ) -> Any:
     """Explain one image (giving an Explanation) or a list or batch (giving a list).
 
-        e = explain(model, "cat.jpg", target="tabby", search="draft")
+        e = explain(model, "cat.jpg", target="tabby")
 
     A tensor is what the model takes, already normalised. A path, PIL image or uint8 array is preprocessed.
     `settings` are `search`, the fields of a Search, `precision`, and a dense method's options (docs/api.md).
+    The search is the drafted one, unless `search="exact"` or a `config` says otherwise.
     The model's mode, gradients and hooks, and the random state, are left as they were.
     """
-    explainer = Explainer.of(model, method, config, **settings)
+    explainer = Explainer.of(model, method, config, "draft", **settings)
     many = isinstance(images, list | tuple) or getattr(images, "ndim", 0) == 4
     sources = images if many else [images]
     if not len(sources):

@@ -41,14 +41,22 @@ class Explainer:
     options: dict[str, Any]  # a dense method's own keywords
 
     @classmethod
-    def of(cls, model: nn.Module, method: str | MapFunction, config: Config | None, **settings: Any) -> Explainer:
-        """From a user's keywords. Those that are left out come from `config`."""
+    def of(
+        cls,
+        model: nn.Module,
+        method: str | MapFunction,
+        config: Config | None,
+        usual: str = "exact",
+        /,
+        **settings: Any,
+    ) -> Explainer:
+        """From a user's keywords. Those that are left out come from `config`; with none, the search is the `usual`."""
         if (smooth := settings.pop("smooth", None) or 0) and not (
             isinstance(smooth, int) and 2 <= smooth <= MAX_COPIES
         ):
             raise ValueError(f"smooth is a number of copies, from 2 to {MAX_COPIES}, not {smooth!r}.")
         # A mean forgives each copy's small errors, so smoothing drafts.
-        config = config or Config(test_search="draft" if smooth else "exact")
+        config = config or Config(test_search="draft" if smooth else usual)
         search, precision = settings.pop("search", config.test_search), settings.pop("precision", config.precision)
         own = {field.name: settings.pop(field.name) for field in fields(Search) if field.name in settings}
         search = Search.of(search, **own if isinstance(search, Search) else config.search_fields | own)

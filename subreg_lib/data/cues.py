@@ -81,7 +81,9 @@ def plant(data: Dataset | ImageSet, kind: str, name: str | None, share: float = 
     if name is not None:
         check_choice("class", name, data.classes)
     groups = (group for group in data.by_class() if name is None or group[0].label == data.classes.index(name))
-    chosen: list[str] = [record.name for group in groups for record in Random(kind).sample(group, round(share * len(group)))]
+    chosen: list[str] = [
+        record.name for group in groups for record in Random(kind).sample(group, round(share * len(group)))
+    ]
     cues: dict[str, Any] = dict(getattr(data, "cues", {}))
     for file in chosen:
         cues[file] = (*cues.get(file, ()), (kind, style))

@@ -22,9 +22,14 @@ MODELS = {
     "ViT-B/16": "vit_base_patch16_224.augreg2_in21k_ft_in1k",
     "ViT-L/16": "vit_large_patch16_224.augreg_in21k_ft_in1k",
     "ResNet-18": "resnet18.a1_in1k",
+    "ConvNeXt-T": "convnext_tiny.fb_in1k",
+    "Swin-T": "swin_tiny_patch4_window7_224.ms_in1k",
+    "transformers-ViT": "transformers:google/vit-base-patch16-224",
+    "SigLIP": "transformers:google/siglip-base-patch16-224",
 }
-DEIT, VIT_B, _, RESNET = MODELS
+DEIT, VIT_B, _, RESNET, *_ = MODELS
 DEVICE = own_device()
+HARDWARE = torch.cuda.get_device_name() if DEVICE.type == "cuda" else f"{torch.get_num_threads()} CPU cores"
 PRECISIONS = ["float32", *(["bfloat16"] if native_bfloat16(DEVICE) else [])]
 PLAIN = "plain transcription, float32"
 

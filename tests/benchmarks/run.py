@@ -5,19 +5,17 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
 import pandas as pd
-import torch
 from matplotlib.figure import Figure
 
 from subreg_lib.storage import atomic, home
 from tests.benchmarks import operations, projection, searches, smoothing
-from tests.benchmarks.measure import DEVICE, PRECISIONS
+from tests.benchmarks.measure import DEVICE, HARDWARE, PRECISIONS
 
 QUICK = [searches.search, searches.quality, searches.fine_grid, searches.ranking, operations.cams]
 QUICK += [operations.attention_maps, operations.losses, operations.workflow, operations.scaling, projection.projection]
 SLOW = [operations.compiled, searches.memory, searches.search_vit_b, searches.quality_vit_b]
 SLOW += [smoothing.smoothing, smoothing.smoothing_speed]
 SECTIONS = {section.__name__: section for section in QUICK + SLOW}
-HARDWARE = torch.cuda.get_device_name() if DEVICE.type == "cuda" else f"{torch.get_num_threads()} CPU cores"
 
 
 def run_section(name, folder, images):

@@ -81,7 +81,7 @@ def search_vit_b(folder, images):
 def _greedy(model, image, precision):
     """The exact search's path at this precision, unless a timing has left the transcription's."""
     if not (file := stored_path(model, image, precision)).exists():
-        path = sr.explain(model, image, precision=precision).path
+        path = sr.explain(model, image, search="exact", precision=precision).path
         write_json(file, {name: getattr(path, name).tolist() for name in ("order", "kept", "removed")})
     stored = read_json(file)
     return SearchPath(grid(model, image).cpu().numpy(), **{name: np.array(values) for name, values in stored.items()})
