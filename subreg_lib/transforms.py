@@ -87,12 +87,12 @@ class Transform:
         return sources.clamp(min=0).minimum(torch.tensor(size)[:, None, None] - 1)
 
 
-def warp(x: Tensor, matrices: Tensor) -> Tensor:
+def warp(x: Tensor, matrices: Tensor, mode: str = "bilinear") -> Tensor:
     """Each image read through its (2, 3) affine matrix, on a grid from -1 to 1. Edges repeat."""
     precise = x.to(torch.promote_types(x.dtype, torch.float32))  # 16-bit coordinates would be off by a pixel
     with torch.autocast(x.device.type, enabled=False):
         grid = F.affine_grid(matrices.to(precise).expand(len(x), 2, 3), list(x.shape), align_corners=False)
-        return F.grid_sample(precise, grid, padding_mode="border", align_corners=False).to(x.dtype)
+        return F.grid_sample(precise, grid, mode, padding_mode="border", align_corners=False).to(x.dtype)
 
 
 def _affine(x: Tensor, zoom: float, degrees: float, shift: tuple[float, float], backwards: bool = False) -> Tensor:
@@ -119,6 +119,7 @@ TRANSFORMS = {
     "tilt": Transform.affine("tilt", degrees=12),
     "rotate": Transform("rotate", partial(_turn, quarters=1), partial(_turn, quarters=-1)),
 }
+MEASURED = tuple(TRANSFORMS[name] for name in ("flip", "shift", "zoom", "tilt"))  # in our own study
 PAPER_B = (FLIP, TRANSFORMS["rotate"], Transform.affine("zoom", zoom=1.25))  # those of its Figure 1
 
 type Transforms = Sequence[str | Transform | Function]

@@ -28,9 +28,19 @@ def batch():
     return model, images, toys.predictions(model, images)
 
 
-def draws(transforms, count=400):
-    loss, (generator,) = ConsistencyLoss(transforms=transforms), generators([0], 1)
-    return [loss.draw_transforms(generator) for _ in range(count)]
+def moves(transforms, count=400):
+    """Where each copy's centre comes from, as shares of the sides, and its steps to the right and down."""
+    ramp = (torch.arange(32) + 0.5) / 32 - 0.5
+    position = torch.stack(torch.meshgrid(ramp, ramp, indexing="xy")).expand(count, -1, -1, -1)
+    regions, draws = toys.grid(4).expand(count, -1, -1), generators(range(count), count)
+    middle = ConsistencyLoss(transforms=transforms).move(position, regions, draws)[0][..., 15:17, 15:17]
+    return middle.mean((2, 3)), 32 * middle.diff(dim=3)[..., 0, 0], 32 * middle.diff(dim=2)[..., 0, 0]
+
+
+def draw_transforms(generator):
+    zoom, x, y = (2 * torch.rand(3, generator=generator) - 1).tolist()
+    move = sr.Transform.affine("random", zoom=math.exp(0.225 * zoom), shift=(0.075 * x, 0.075 * y))
+    return [move, FLIP] if torch.rand(1, generator=generator) < 0.5 else [move]
 
 
 def test_the_terms_and_their_gradient_are_those_of_a_plain_loop(batch):
@@ -44,7 +54,7 @@ def test_the_terms_and_their_gradient_are_those_of_a_plain_loop(batch):
         keep = draw_views(F.avg_pool2d(heat[None], 8).flatten(), 1, generator, share=0.25)
         masks = moved_masks = keep[:, toys.grid(4)]
         moved = image[None]
-        for transform in loss.draw_transforms(generator):
+        for transform in draw_transforms(generator):
             moved, moved_masks = transform(moved), transform.labels(moved_masks)
         z = torch.stack([model(image * masks[:, None]), model(moved * moved_masks[:, None])])  # (copy, view, class)
         teacher = (start(image[None]) + start(moved))[0].detach() / 2
@@ -61,10 +71,12 @@ def test_the_terms_and_their_gradient_are_those_of_a_plain_loop(batch):
         )
     expected = {name: sum(row[name] for row in rows) / 4 for name in rows[0]}
     actual = loss.terms(model, images, labels, SEEDS)
-    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-6)  # the moves' matrices are float32
     assert min(actual.values()) > 0
     total = 7 * expected["consistency"] + expected["masked_cross_entropy"] + expected["anchor"]
-    torch.testing.assert_close(toys.gradient(loss.combine(actual), model), toys.gradient(total, model))
+    torch.testing.assert_close(
+        toys.gradient(loss.combine(actual), model), toys.gradient(total, model), rtol=1e-3, atol=1e-3
+    )
 
 
 def test_a_samples_draws_come_from_its_seed_alone(batch):
@@ -80,17 +92,18 @@ def test_a_samples_draws_come_from_its_seed_alone(batch):
 
 @pytest.mark.parametrize(("name", "reach", "scale"), [("shift", 0.075, 0), ("zoom", 0, 0.225)])
 def test_shift_and_zoom_go_both_ways_by_a_random_amount(name, reach, scale):
-    moves = [transform.move.keywords for (transform,) in draws(name)]
-    amounts = torch.tensor([[*move["shift"], math.log(move["zoom"])] for move in moves])
-    limits = torch.tensor([reach, reach, scale])
-    torch.testing.assert_close((-amounts.amin(0), amounts.amax(0)), (limits, limits), rtol=0.03, atol=0)
-    assert {move["degrees"] for move in moves} == {0}  # tilt is kept for measuring
+    centre, right, down = moves(name)
+    amounts, limits = torch.column_stack([centre, right[:, 0].log()]), torch.tensor([reach, reach, scale])
+    torch.testing.assert_close((-amounts.amin(0), amounts.amax(0)), (limits, limits), rtol=0.05, atol=1e-4)
+    torch.testing.assert_close(down, right[:, :1] * torch.tensor([0, 1]), rtol=0, atol=1e-4)  # tilt is for measuring
 
 
 def test_other_transforms_apply_to_half_of_the_images_and_no_copy_is_left_unmoved():
-    assert sum(FLIP in drawn for drawn in draws(["flip", "shift", "zoom"])) == pytest.approx(200, abs=30)
-    assert {tuple(drawn) for drawn in draws(["flip", UPSIDE_DOWN])} == {(FLIP,), (UPSIDE_DOWN,), (FLIP, UPSIDE_DOWN)}
-    assert draws(TRANSFORMS["zoom"], 9) == [[TRANSFORMS["zoom"]]] * 9  # only the name asks for a random amount
+    assert (moves(["flip", "shift", "zoom"])[1][:, 0] < 0).sum().item() == pytest.approx(200, abs=30)
+    _, right, down = moves(["flip", UPSIDE_DOWN])
+    assert set(zip(right[:, 0].tolist(), down[:, 1].tolist(), strict=True)) == {(-1, 1), (1, -1), (-1, -1)}
+    # Only the name asks for a random amount.
+    assert moves(TRANSFORMS["zoom"], 9)[1][:, 0].tolist() == pytest.approx([1 / 1.15] * 9, abs=1e-4)
 
 
 def test_the_penalty_is_zero_only_for_a_model_that_ignores_the_users_transform():

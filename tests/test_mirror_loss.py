@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import subreg_lib as sr
 from subreg_lib.losses.base import generators
-from subreg_lib.losses.mirror import draw_views
+from subreg_lib.losses.consistency import draw_views
 from tests import toys
 
 SEEDS = [3, 4, 5, 6]

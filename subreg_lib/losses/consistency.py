@@ -1,12 +1,12 @@
 """Consistency: a partly hidden image and its transformed copy should get the same logits."""
 
 import copy
-import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from subreg_lib.attribution.dense import dense_maps
 from subreg_lib.attribution.paths import SELECTED
@@ -19,11 +19,16 @@ from subreg_lib.losses.base import Regulariser, Seeds, Terms, generators, takes_
 from subreg_lib.metrics.overlap import QUARTER
 from subreg_lib.models.runtime import Classifier, inference, unwrap
 from subreg_lib.shapes import Images, Keep, LabelMaps, Labels
-from subreg_lib.transforms import Transform, Transforms, as_transforms
+from subreg_lib.transforms import Transform, Transforms, as_transforms, warp
 
 MAX_SHIFT, MAX_LOG_ZOOM = 0.075, 0.225  # about one and a half times the moves that `evaluate` makes
 SURE = 0.8  # the starting model anchors an image only if it gives the label this much, which a new head does not
 FLOOR = 0.25  # the power of two logits that are 1 apart; without it, an undecided view would divide by nearly 0
+
+
+class Drawn(NamedTuple):
+    pictures: Tensor  # (copy, view, image, channel, height, width); the first copy is unmoved
+    enough: Tensor  # whether each image's hiding view hides a selection's worth
 
 
 def power(logits: Tensor) -> Tensor:
@@ -92,17 +97,22 @@ class ConsistencyLoss(Regulariser):
         wanted = weight and anchor and start is not None
         self.teacher = copy.deepcopy(unwrap(start)).requires_grad_(False) if wanted else None  # type: ignore[arg-type]
 
-    def draw_transforms(self, generator: torch.Generator) -> list[Transform]:
-        """One image's, in the order that they are applied. There is always one, or the copy would teach nothing."""
-        drawn = []
+    def move(self, images: Images, regions: LabelMaps, draws: list[torch.Generator]) -> tuple[Images, LabelMaps]:
+        """Each image's copy. As in `evaluate`, its regions move with it, and are hidden afterwards."""
         if self.random:  # as one move, since each would blur the image
-            zoom, x, y = (2 * torch.rand(3, generator=generator) - 1).tolist()
-            reach, scale = MAX_SHIFT * ("shift" in self.random), MAX_LOG_ZOOM * ("zoom" in self.random)
-            drawn.append(Transform.affine("random", zoom=math.exp(scale * zoom), shift=(reach * x, reach * y)))
+            zoom, *shift = (2 * torch.stack([torch.rand(3, generator=one) for one in draws]) - 1).T
+            scale = (-MAX_LOG_ZOOM * ("zoom" in self.random) * zoom).exp()[:, None, None]
+            offset = -2 * MAX_SHIFT * ("shift" in self.random) * torch.stack(shift, 1)[..., None]
+            matrices = scale * torch.cat([torch.eye(2).expand(len(draws), 2, 2), offset], 2)
+            images, regions = warp(images, matrices), warp(regions[:, None], matrices, "nearest")[:, 0]
         fixed = [transform for transform in self.transforms if transform.name not in self.random]
-        coins = torch.rand(len(fixed), generator=generator)
-        drawn += [transform for transform, coin in zip(fixed, coins, strict=True) if coin < 0.5]
-        return drawn or [fixed[coins.argmin()]]
+        coins = torch.stack([torch.rand(len(fixed), generator=one) for one in draws], 1)
+        # A copy that no transform was drawn for would teach nothing, so it gets the one with the lowest coin.
+        chosen = (coins < 0.5) if self.random else (coins < 0.5) | (coins == coins.amin(0))
+        for transform, own in zip(fixed, chosen.to(images.device)[..., None, None], strict=True):
+            images = torch.where(own[:, None], transform(images), images)
+            regions = torch.where(own, transform.labels(regions), regions)
+        return images, regions
 
     def _saliency(self, model: nn.Module, images: Images, labels: Labels, regions: LabelMaps) -> Tensor:
         """(image, region): by Grad-ECLIP, for one pass, or where that cannot run, by showing each region alone."""
@@ -116,25 +126,19 @@ class ConsistencyLoss(Regulariser):
             alone = views.logits(image, F.one_hot(region, views.pixels.shape[1]).bool())
             return views.table().index_put((image, region), margin(alone, labels[image]))
 
-    def _draw(self, model: nn.Module, images: Images, labels: Labels, seeds: Seeds) -> tuple[Images, Tensor]:
-        """The (copy, view, image) pictures, and whether each image's hiding view hides a selection's worth."""
-        regions = renumber(self.search.cut(unwrap(model), images))
-        saliency = self._saliency(model, images, labels, regions).cpu()
-        fill = hidden_pixel(unwrap(model), images, self.search.fill)
-        pictures, enough = [], []
-        for i, generator in enumerate(generators(seeds, len(images))):
-            image, own, count = images[i : i + 1], regions[i : i + 1], int(regions[i].max()) + 1
-            keep = draw_views(saliency[i, :count], self.views, generator, self.share)
-            enough.append((~keep[-2]).sum() >= round(SELECTED * count))
-            copies = [(image, own)]
-            # As in `evaluate`, the regions move with the image and are hidden afterwards, so the fill stays as it is.
-            for transform in self.draw_transforms(generator):
-                image, own = transform(image), transform.labels(own)
-            copies.append((image, own))
-            pictures.append(
-                torch.stack([hide(x, r.expand(len(keep), -1, -1), keep.to(r.device), fill) for x, r in copies])
-            )
-        return torch.stack(pictures, 2), torch.stack(enough).to(images.device)
+    def draw(self, model: nn.Module, images: Images, labels: Labels, seeds: Seeds = None) -> Drawn:
+        """What the model is shown for this batch."""
+        regions, draws = renumber(self.search.cut(unwrap(model), images)), generators(seeds, len(images))
+        saliency, counts = self._saliency(model, images, labels, regions).cpu(), regions.amax((1, 2)).cpu() + 1
+        each = zip(saliency, counts.tolist(), draws, strict=True)
+        drawn = [draw_views(own[:count], self.views, one, self.share) for own, count, one in each]
+        keep = pad_sequence([own.T for own in drawn], padding_value=True).permute(2, 1, 0)  # (view, image, region)
+        enough = (~keep[-2]).sum(1) >= (SELECTED * counts).round()
+
+        fill, masks = hidden_pixel(unwrap(model), images, self.search.fill), keep.to(images.device)
+        copies = (images, regions), self.move(images, regions, draws)
+        pictures = torch.stack([torch.stack([hide(x, own, mask, fill) for mask in masks]) for x, own in copies])
+        return Drawn(pictures, enough.to(images.device))
 
     def _penalty(self, logits: Tensor) -> Tensor:
         # Relative to each view's own size, or shrinking the masked views' logits would lower it. The difference is not
@@ -143,7 +147,7 @@ class ConsistencyLoss(Regulariser):
 
     @takes_batch
     def terms(self, model: nn.Module, images: Images, labels: Labels, seeds: Seeds = None) -> Terms:
-        pictures, enough = self._draw(model, images, labels, seeds)
+        pictures, enough = self.draw(model, images, labels, seeds)
         logits = Classifier(model)(pictures.flatten(0, 2)).unflatten(0, pictures.shape[:3])
         shown, rest, whole = logits[:, :-2], logits[:, -2], logits[:, -1]
         terms = {

@@ -5,9 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from subreg_lib.attribution.paths import SELECTED
-from subreg_lib.losses.consistency import ConsistencyLoss, draw_views, power
-
-__all__ = ["MirrorConsistencyLoss", "draw_views"]
+from subreg_lib.losses.consistency import ConsistencyLoss, power
 
 
 class MirrorConsistencyLoss(ConsistencyLoss):

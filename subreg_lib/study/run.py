@@ -1,20 +1,25 @@
 """Train and measure a profile's runs without a notebook. Under torchrun, the processes share the work."""
 
 import argparse
+from functools import partial
 
 import subreg_lib as sr
 from subreg_lib import parallel
-from subreg_lib.config import plan
+from subreg_lib.config import PROFILES, RUNS, plan
 from subreg_lib.models.averaging import MirrorAveraged
 from subreg_lib.study.notebook import Notebook
+from subreg_lib.transforms import MEASURED
 
 
 def measure_runs(notebook: Notebook, runs: list[str]) -> None:
     for run in runs:
         config, method, start = notebook.config(run), plan(notebook.profile, run)["method"], notebook.start(run)
         model = MirrorAveraged(start) if method == "averaged" else sr.train(start, notebook.data, method, config)
-        rows = sr.evaluate(model, notebook.data.test, config.search_limit, config=config, shard=True)
-        notebook.store(run, model, cams=method != "averaged", smdl=rows)
+        evaluate = partial(sr.evaluate, model, notebook.data.test, config.search_limit, config=config, shard=True)
+        if RUNS[run].get("family") == "long" or run in PROFILES[notebook.profile].get("rivals", ()):
+            notebook.store(run, model, transforms=(rows := evaluate(transforms=MEASURED)))  # as notebook 15 does
+        else:
+            notebook.store(run, model, cams=method != "averaged", smdl=(rows := evaluate()))
         if parallel.rank() == 0:
             print(f"{run}: Stability {rows.stability.mean():.3f}", flush=True)
 
