@@ -4,7 +4,7 @@ PROCESSES ?= 1
 BIN := .venv/bin
 
 # Options reach the command through the environment, so a path with spaces or quotes stays one argument.
-export PROFILE DATA MODEL NOTEBOOKS SEED SETTINGS PROCESSES OPTIONS IMAGES ONLY
+export PROFILE DATA MODEL AGAINST NOTEBOOKS SEED SETTINGS PROCESSES OPTIONS IMAGES ONLY
 CLI := $(BIN)/python -m notebooks.cli
 
 .PHONY: help install demo audit reproduce publish lab lint test bench
@@ -23,8 +23,8 @@ demo: install  ## baseline, controls and ranking loss on drawn birds, then the t
 	@$(CLI) reproduce --profile demo --notebooks '01 02 03 11'
 	@cat "$${SUBREG_HOME:-data}/out/demo/figures/a_table1.md"
 
-audit: install  ## audit, repair and export your model on your pictures: DATA= MODEL= OPTIONS= SETTINGS=
-	@$(CLI) audit --data "$$DATA" --model "$$MODEL" --options "$$OPTIONS" --settings "$$SETTINGS"
+audit: install  ## audit, repair and export your model on your pictures: DATA= MODEL= AGAINST= OPTIONS= SETTINGS=
+	@$(CLI) audit --data "$$DATA" --model "$$MODEL" --against "$$AGAINST" --options "$$OPTIONS" --settings "$$SETTINGS"
 
 reproduce: install  ## all of a profile's notebooks: PROFILE= DATA= MODEL= NOTEBOOKS= SEED= SETTINGS= PROCESSES=
 	@$(CLI) reproduce --profile "$$PROFILE" --data "$$DATA" --model "$$MODEL" --notebooks "$$NOTEBOOKS" \
@@ -34,7 +34,7 @@ publish: install  ## copy PROFILE's results and figures (for demo, also the note
 	@$(CLI) publish --profile "$$PROFILE"
 
 lab: install  ## open the tour in JupyterLab
-	$(BIN)/jupyter lab notebooks/00_tour.ipynb
+	$(BIN)/jupyter lab --config notebooks/lab_config.py notebooks/00_tour.ipynb
 
 lint: install  ## ruff and mypy
 	$(BIN)/ruff check .

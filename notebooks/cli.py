@@ -1,7 +1,6 @@
 """What the Makefile runs: a profile's notebooks through papermill, and publishing what they wrote."""
 
 import argparse
-import re
 import shutil
 import sys
 import time
@@ -9,7 +8,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TextIO
 
-import nbconvert
 import nbformat
 import papermill
 import traitlets.config
@@ -25,10 +23,25 @@ from subreg_lib.study.run import measure_runs
 NOTEBOOKS = CHECKOUT / "notebooks"
 SUMMARY = "11"  # reads every model's results, so it runs once
 AUDIT = "12"  # has parameters of its own
+AUDIT_DEFAULTS = {"labels": True, "limit": 30, "method": "auto", "settings": {}, "profile": "demo"}
+AUDIT_DEFAULTS |= dict.fromkeys(
+    ["images", "model", "architecture", "img_size", "classes", "against", "boxes", "search"]
+)
+
+
+def as_shipped(source: Path) -> Any:
+    """The audit's own cells. Those that were added in JupyterLab have random ids."""
+    notebook = nbformat.read(source, as_version=4)
+    if added := [cell for cell in notebook.cells if cell.source and not cell.id.startswith("audit-")]:
+        print(f"Leaving out {len(added)} cell(s) that were added to {source.name}.", file=sys.stderr)
+    notebook.cells = [cell for cell in notebook.cells if cell.id.startswith("audit-")]
+    return notebook
 
 
 def _execute(source: Path, target: Path, parameters: dict[str, Any], stdout: TextIO | None = None) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
+    if source.name.startswith(AUDIT):  # users fill it in and save it, which must not change the next audit
+        source, parameters = as_shipped(source), AUDIT_DEFAULTS | parameters
     with TemporaryDirectory() as sockets:  # a private folder in place of unencrypted TCP ports
         kernel = traitlets.config.Config({"KernelManager": {"transport": "ipc", "ip": f"{sockets}/kernel"}})
         try:
@@ -46,7 +59,7 @@ def _execute(source: Path, target: Path, parameters: dict[str, Any], stdout: Tex
 
 
 def audit(parameters: dict[str, Any]) -> None:
-    """Run notebook 12, print its latest summary, and keep it as a web page."""
+    """Run notebook 12, which writes the report, and print its verdict."""
     (source,) = NOTEBOOKS.glob(f"{AUDIT}_*.ipynb")
     target = (
         output_folder("audit")
@@ -57,16 +70,8 @@ def audit(parameters: dict[str, Any]) -> None:
 
 
 def _report(target: Path) -> None:
-    notebook = nbformat.read(target, as_version=4)
-    tables = [out.get("data", {}).get("text/markdown") for cell in notebook.cells for out in cell.get("outputs", ())]
-    for cell in notebook.cells:
-        if cell.cell_type == "code":  # without its progress lines
-            cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
-        else:  # the manual is not beside the page
-            cell.source = re.sub(r"\[([^]]*)\]\(\.\./([^)]*)\)", r"\1 (`\2`)", cell.source)
-    page, exporter = target.with_suffix(".html"), nbconvert.HTMLExporter(exclude_input=True, exclude_output_prompt=True)
-    page.write_text(exporter.from_notebook_node(notebook)[0], encoding="utf-8")
-    print(f"\n{[text for text in tables if text and 'By class' not in text.splitlines()[0]][-1]}\nThe report is {page}")
+    (cell,) = (cell for cell in nbformat.read(target, as_version=4).cells if cell.id == "audit-verdict")
+    print(f"\n{cell.outputs[-1].data['text/plain']}")
 
 
 def reproduce(
@@ -147,6 +152,7 @@ def main() -> None:
         "profile": "demo",
         "data": "",
         "model": "",
+        "against": "",
         "notebooks": "",
         "seed": "",
         "settings": "",
@@ -163,6 +169,7 @@ def main() -> None:
             if not args.data:
                 raise ValueError("Give DATA=, the folder or CSV file of your pictures.")
             given = {"images": args.data, "model": args.model or None, "settings": args.settings or {}}
+            given["against"] = args.against or None
             return audit(given | as_mapping("OPTIONS", args.options))
         profile = PROFILES[args.profile]
         parameters = {"data_dir": args.data or None, "seed": args.seed or 0, "settings": args.settings or {}}

@@ -13,9 +13,11 @@ from subreg_lib.data.images import Dataset
 from subreg_lib.models.preprocessing import preprocessing_of
 from subreg_lib.models.runtime import inference
 from subreg_lib.shapes import Images
+from subreg_lib.shortcuts import DONORS
 
 BACKWARD = 3.5  # a pass with its backward pass, in forward passes
 DRAFTED_PICK = 10
+DONOR = 45  # finding a patch, and trying it on other pictures
 
 
 def _blank(model: nn.Module) -> Images:
@@ -73,7 +75,8 @@ def announce_training(model: nn.Module, data: Dataset, method: str, config: Conf
 
 def announce_audit(model: nn.Module, data: Dataset, config: Config) -> None:
     searched = min(config.search_limit or len(data.test), len(data.test))
-    passes = 2 * searched * search_passes(config.test_search, region_count(model, config), SELECTED) + len(data.test)
+    passes = 4 * searched * search_passes(config.test_search, region_count(model, config), SELECTED / 2)  # and 3 copies
+    passes += len(data.test) + DONOR * min(DONORS * len(data.classes), len(data.test))
     _announce(f"Auditing {searched} images", passes, model, config)
 
 

@@ -1,18 +1,24 @@
 import copy
 import json
 import os
+import re
+import runpy
 import shutil
 import subprocess
 import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import nbformat
 import papermill
 import pytest
+import traitlets.config
 
 import subreg_lib as sr
 from notebooks import cli
 from subreg_lib.config import PROFILES
 from subreg_lib.models.heads import name_classes
+from subreg_lib.study import notebook as shared
 from tests.toys import ROOT
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
@@ -78,10 +84,15 @@ def test_a_notebook_runs_alone_from_anywhere_with_text_parameters_and_few_log_li
         cli.with_outputs(tmp_path / "out.ipynb", shutil.copy(NOTEBOOKS[2], tmp_path / "other.ipynb"))
 
 
-def test_make_audit_prints_its_summary_and_writes_a_page_in_which_names_stay_text(
+def test_make_audit_ignores_what_was_saved_in_the_notebook_and_writes_a_page_in_which_names_stay_text(
     baseline, data, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.setenv("SUBREG_HOME", str(tmp_path / "home"))
+    saved = nbformat.read(NOTEBOOKS[12], 4)
+    saved.cells[1].source += "\nlabels = False"
+    saved.cells.insert(4, nbformat.v4.new_code_cell("raise SystemError"))
+    nbformat.write(saved, tmp_path / NOTEBOOKS[12].name)
+    monkeypatch.setattr(cli, "NOTEBOOKS", tmp_path)
     model = copy.deepcopy(baseline)
     name_classes(model, names := ["<img src=x onerror=1> $a$", *data.classes[1:]])
     for record in data.test.records:
@@ -97,13 +108,39 @@ def test_make_audit_prints_its_summary_and_writes_a_page_in_which_names_stay_tex
     ]
     monkeypatch.setattr(sys, "argv", ["cli", "audit", *map(str, given)])
     cli.main()
-    assert "| Before " in (printed := capsys.readouterr().out)
-    assert "No repair" in printed
-    page = next(tmp_path.glob("home/out/audit/*.html")).read_text()
+    printed = capsys.readouterr()
+    assert ("It is right on" in printed.out, "Leaving out 1 cell" in printed.err) == (True, True)
+    assert "No repair" in printed.out
+    page = Path(printed.out.split("The report is ")[1].strip()).read_text()
     assert "&lt;img src=x" in page
-    assert "less if some of it is stored" not in page
-    assert 'href="../' not in page
     assert "<img src=x" not in page.replace('"', "")
+    assert re.findall(r'(?:src|href)="(?!data:)', page) == []
+
+
+def test_the_audits_defaults_are_those_in_its_notebook_and_all_its_cells_are_run():
+    exec((notebook := nbformat.read(NOTEBOOKS[12], 4)).cells[1].source, {}, defaults := {})
+    assert (defaults, cli.as_shipped(NOTEBOOKS[12])) == (cli.AUDIT_DEFAULTS, notebook)
+
+
+def test_make_lab_serves_the_whole_checkout_and_saves_the_explorer_as_its_picture():
+    assert "--config notebooks/lab_config.py" in subprocess.check_output(["make", "-n", "lab"], cwd=ROOT, text=True)
+    lab = runpy.run_path(str(ROOT / "notebooks/lab_config.py"), {"get_config": traitlets.config.Config})
+    assert lab["c"].ServerApp.root_dir == str(ROOT)
+    explorer, other = {lab["WIDGET"]: {}, "image/jpeg": ""}, {lab["WIDGET"]: {}}
+    cells = [{"outputs": [{"data": explorer}, {"data": other}, {"text": ""}]}, {"source": "prose"}]
+    lab["c"].FileContentsManager.pre_save_hook(model={"type": "notebook", "content": {"cells": cells}}, path="")
+    lab["c"].FileContentsManager.pre_save_hook(model={"type": "file", "content": "text"}, path="")
+    assert (list(explorer), list(other)) == (["image/jpeg"], [lab["WIDGET"]])
+
+
+@pytest.mark.parametrize(("in_lab", "folder"), [(True, ROOT), (False, ROOT / "notebooks")])
+def test_in_jupyterlab_paths_start_from_the_checkout(in_lab, folder, monkeypatch):
+    shell = SimpleNamespace(history_manager=SimpleNamespace(input_hist_parsed=[]))
+    monkeypatch.setitem(sys.modules, "IPython", SimpleNamespace(get_ipython=lambda: shell))
+    monkeypatch.setattr(shared, "watched", lambda: in_lab)
+    monkeypatch.chdir(ROOT / "notebooks")
+    shared.Notebook("smoke")
+    assert Path.cwd() == folder
 
 
 def test_the_demo_profile_runs_every_notebook():

@@ -11,6 +11,7 @@ from torch import nn
 from subreg_lib.attribution.explain import explain
 from subreg_lib.attribution.explanation import Explanation
 from subreg_lib.models.inputs import preprocess
+from subreg_lib.models.vit import is_stock
 from subreg_lib.progress import watched
 from subreg_lib.study import plots
 from subreg_lib.study.tables import LABELS
@@ -56,7 +57,8 @@ class Explorer:
         tensor, target = preprocess(network, self._images[image]), None
         if transform:  # for the original's class
             tensor, target = TRANSFORMS[transform](tensor[None])[0], self._explanation(image, model, explainer).target
-        return explain(network, tensor, target=target, **CHOICES[explainer])
+        options = CHOICES["Exact search" if explainer == "Drafted search" and not is_stock(network) else explainer]
+        return explain(network, tensor, target=target, **options)
 
     def _compute(self) -> tuple[Explanation, Explanation, str]:
         *same, transform = (choice.value for choice in self.choices.values())
@@ -67,14 +69,16 @@ class Explorer:
         return self._shown
 
     def _choose(self, _: object) -> None:
-        self.status.value = "Explaining... an exact search can take minutes."
+        self.status.value, self.picture.layout.visibility = "Explaining... an exact search can take minutes.", "hidden"
         try:
             self._compute()
-        except (ValueError, OSError) as error:  # a widget's callback has no cell to raise in
-            self.status.value, self.picture.layout.visibility = html.escape(str(error), quote=False), "hidden"
+            self._draw()
+        except KeyboardInterrupt:
+            self.status.value = "Stopped. Change a choice to go on."
+        except Exception as error:  # a widget's callback has no cell to raise in
+            self.status.value = html.escape(str(error), quote=False)
         else:
             self.status.value, self.picture.layout.visibility = "", "visible"
-            self._draw()
 
     def _draw(self, _: object = None) -> None:
         (e, moved, transform), picks = self._shown, self.picks.value

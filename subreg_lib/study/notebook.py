@@ -1,5 +1,6 @@
 """What a notebook starts from, and where its results and figures go. The experiment itself is in the notebook."""
 
+import os
 import sys
 from collections.abc import Sequence
 from functools import cached_property
@@ -17,6 +18,8 @@ from subreg_lib.data import demo
 from subreg_lib.models.averaging import MirrorAveraged
 from subreg_lib.models.loading import model_digest
 from subreg_lib.models.runtime import own_random_state
+from subreg_lib.progress import watched
+from subreg_lib.storage import CHECKOUT
 from subreg_lib.study.parameters import as_mapping, check_parameters
 from subreg_lib.study.results import PRIVATE, Examples, Results, file_name, output_folder, write_examples, write_rows
 from subreg_lib.study.tables import Table
@@ -36,6 +39,8 @@ class Notebook:
     ) -> None:
         if "IPython" in sys.modules and (shell := sys.modules["IPython"].get_ipython()):
             check_parameters(shell.history_manager.input_hist_parsed)
+            if watched() and Path.cwd() == CHECKOUT / "notebooks":  # paths then mean what they do to `make`
+                os.chdir(CHECKOUT)
         given = {"seed": seed, "processes": processes} | ({"model": model_name} if model_name else {})
         self.profile, self.data_dir, self.settings = profile, data_dir, given | as_mapping("settings", settings or {})
         self.model_name, self.folder = self.config().model, output_folder(profile)
