@@ -19,9 +19,9 @@ install: .venv/installed  ## create .venv (every other target does this when nee
 	$(BIN)/python -m pip install --quiet --editable '.[notebooks,test]'
 	touch $@
 
-demo: install  ## baseline, controls and ranking loss on drawn birds, then the table and figures
-	@$(CLI) reproduce --profile demo --notebooks '01 02 03 11'
-	@cat "$${SUBREG_HOME:-data}/out/demo/figures/a_table1.md"
+demo: install  ## train drawn birds' explanations to follow a flip, shift, zoom and tilt, beside two controls: SEED=
+	@$(CLI) reproduce --profile demo --notebooks '15 11' --seed "$$SEED"
+	@cat "$${SUBREG_HOME:-data}/out/demo/figures/transforms_paired.md"
 
 audit: install  ## audit, repair and export your model on your pictures: DATA= MODEL= AGAINST= OPTIONS= SETTINGS=
 	@$(CLI) audit --data "$$DATA" --model "$$MODEL" --against "$$AGAINST" --options "$$OPTIONS" --settings "$$SETTINGS"

@@ -23,10 +23,8 @@ from subreg_lib.study.run import measure_runs
 NOTEBOOKS = CHECKOUT / "notebooks"
 SUMMARY = "11"  # reads every model's results, so it runs once
 AUDIT = "12"  # has parameters of its own
-AUDIT_DEFAULTS = {"labels": True, "limit": 30, "method": "auto", "settings": {}, "profile": "demo"}
-AUDIT_DEFAULTS |= dict.fromkeys(
-    ["images", "model", "architecture", "img_size", "classes", "against", "boxes", "search"]
-)
+AUDIT_DEFAULTS = {"labels": True, "limit": 30, "search": "draft", "method": "auto", "settings": {}, "profile": "demo"}
+AUDIT_DEFAULTS |= dict.fromkeys(["images", "model", "architecture", "img_size", "classes", "against", "boxes"])
 
 
 def as_shipped(source: Path) -> Any:

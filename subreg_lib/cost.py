@@ -6,6 +6,7 @@ import time
 import torch
 from torch import nn
 
+from subreg_lib.attribution.patches import GRID
 from subreg_lib.attribution.paths import SELECTED
 from subreg_lib.attribution.regions import grid_side
 from subreg_lib.config import Config
@@ -13,11 +14,11 @@ from subreg_lib.data.images import Dataset
 from subreg_lib.models.preprocessing import preprocessing_of
 from subreg_lib.models.runtime import inference
 from subreg_lib.shapes import Images
-from subreg_lib.shortcuts import DONORS
+from subreg_lib.shortcuts import DONORS, HOSTS
 
 BACKWARD = 3.5  # a pass with its backward pass, in forward passes
 DRAFTED_PICK = 10
-DONOR = 45  # finding a patch, and trying it on other pictures
+DONOR = GRID**2 + HOSTS  # finding its patch, and trying it on other pictures
 
 
 def _blank(model: nn.Module) -> Images:
@@ -76,7 +77,7 @@ def announce_training(model: nn.Module, data: Dataset, method: str, config: Conf
 def announce_audit(model: nn.Module, data: Dataset, config: Config) -> None:
     searched = min(config.search_limit or len(data.test), len(data.test))
     passes = 4 * searched * search_passes(config.test_search, region_count(model, config), SELECTED / 2)  # and 3 copies
-    passes += len(data.test) + DONOR * min(DONORS * len(data.classes), len(data.test))
+    passes += len(data.test) + DONOR * min(DONORS * len(data.classes), len(data.train) + len(data.val) + len(data.test))
     _announce(f"Auditing {searched} images", passes, model, config)
 
 

@@ -120,11 +120,11 @@ class Objective(nn.Module):
         penalties = []
         with torch.autocast(images.device.type, torch.bfloat16, enabled=self.precision == "bfloat16"):
             # Regularisers first: the ranking loss then frees its graphs before the batch's own is built.
-            for regulariser, weight in [] if plain else self.parts:
+            for regulariser, weight in (parts := [] if plain else self.parts):
                 terms |= (own := regulariser.terms(self.model, images, labels, seeds))
                 stats |= regulariser.stats
                 penalties.append(weight * regulariser.combine(own))
-            if "cross_entropy" not in terms:
+            if "cross_entropy" not in terms and not any(part.replaces_cross_entropy for part, _ in parts):
                 terms["cross_entropy"] = F.cross_entropy(Classifier(self.model)(images), labels)
         loss = torch.stack([*penalties, *(terms[name] for name in CROSS_ENTROPIES if name in terms)]).sum()
         values = torch.stack([loss, *terms.values()]).detach().tolist()

@@ -1,6 +1,5 @@
 """`sr.find_shortcuts`: does a small patch of one class turn other pictures into that class?"""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from subreg_lib.attribution.patches import first_picks
+from subreg_lib.attribution.patches import cell_gains, likeness, patch_of
 from subreg_lib.attribution.regions import colours
 from subreg_lib.batches import load_batch, load_batches, seed_for
 from subreg_lib.checks import check_range
@@ -20,24 +19,23 @@ from subreg_lib.losses.base import generators
 from subreg_lib.models.heads import output_indices
 from subreg_lib.models.runtime import Classifier, inference, own_random_state
 from subreg_lib.progress import progress
-from subreg_lib.shapes import Images, Labels
+from subreg_lib.shapes import Images
 
-DONORS, HOSTS, POOL = 12, 8, 64  # donors a class; hosts a donor, which are drawn from a pool of this many pictures
-MIN_DONORS = 5
-THRESHOLD = 0.25  # a class is flagged if its whole interval is above this
-Z = 1.96
+DONORS, HOSTS, POOL = 16, 8, 64  # donors a class; hosts a donor, which are drawn from a pool of this many pictures
+PICKS = 2  # cells in a patch
+# A class is flagged if it hijacks more than STRONG, or more than WEAK with a patch that repeats by more than REPEAT.
+STRONG, WEAK, REPEAT = 0.75, 0.15, 0.08
+MIN_DONORS, Z = 5, 1.96
 
 
 class _Trial(NamedTuple):
-    """A batch of donors. The last four are (donor, host)."""
+    """One class's donors."""
 
     donors: Images
-    patches: Tensor
-    pool: Images
-    hosts: Tensor  # places in the pool
-    counts: Tensor  # False where a donor has run out of hosts
-    hijacked: Tensor
-    by_chance: Tensor
+    patches: Tensor  # (donor, 1, height, width)
+    hosts: Tensor  # (donor, host, channel, height, width)
+    turned: Tensor  # (donor, host): 1 or 0, and NaN where too few hosts could be turned
+    repeat: float
 
 
 class Evidence(NamedTuple):
@@ -54,30 +52,36 @@ class Evidence(NamedTuple):
 
 
 def find_shortcuts(
-    model: nn.Module, images: ImageSet | Dataset, limit: int | None = None, *, config: Config | None = None
+    model: nn.Module, images: ImageSet | Dataset, donors: int = DONORS, *, config: Config | None = None
 ) -> pd.DataFrame:
-    """Paste each donor's first picks onto pictures of other classes. One row a class; see docs/shortcuts.md.
+    """Paste the patches of `donors` pictures of each class onto pictures of other classes. See docs/shortcuts.md.
 
-        found = find_shortcuts(model, data.test)
+        found = find_shortcuts(model, data)
 
-    `hijack` is the share of those pictures that turn into the donor's class, `low` and `high` are its 95% interval,
-    and `chance` is the same share for a patch from a random place. There are `limit` donors in all, or 12 a class.
+    Returns a row for each class. `hijack` is the share of those pictures that turn into the class, from `low` to `high`
+    with 95% confidence. `repeat` is how much better the patches match the class's other pictures than the rest.
     """
-    images, config = _labelled(images), config or Config()
-    donors = _donors(images, limit)
+    images, config, rows = _labelled(images), config or Config(), {}
+    check_range("donors", donors, 1)
+    parts = [replace(images, records=group[:donors]) for group in images.by_class()]
     with inference(model, config.precision) as net, own_random_state(device=net.device):
-        shares = [
-            torch.stack([t.hijacked.sum(1), t.by_chance.sum(1)], 1) / t.counts.sum(1, keepdim=True)
-            for t in _trials(net, donors, images, config)
-        ]
-    rows = pd.DataFrame(torch.cat(shares).tolist(), [r.label for r in donors.records], ["hijack", "chance"])
-    classes = rows.dropna().groupby(level=0)
-    found = classes.mean().reindex(range(len(images.classes)))
-    count = classes.size().reindex(found.index, fill_value=0)
-    low, high = wilson(found.hijack, count)
-    flagged = (low > THRESHOLD) & (count >= MIN_DONORS)
-    columns = {"name": images.classes, "hijack": found.hijack, "low": low, "high": high, "flagged": flagged}
-    return pd.DataFrame(columns | {"donors": count, "chance": found.chance})
+        pool, batches = _Pool(net, images, config.seed), load_batches(net.model, parts, config.workers)
+        for part, batch in progress(zip(parts, batches, strict=True), "looking for shortcuts", len(parts)):
+            trial = pool.try_out(part, batch.images)
+            shares = pd.Series(trial.turned.nanmean(1).tolist())
+            rows[part.records[0].label] = {"hijack": shares.mean(), "repeat": trial.repeat, "donors": shares.count()}
+    found = pd.DataFrame.from_dict(rows, orient="index").reindex(range(len(images.classes)))
+    found = found.assign(name=list(images.classes), donors=found.donors.fillna(0).astype(int))
+    found["low"], found["high"] = wilson(found.hijack, found.donors)
+    return found.assign(flagged=flags(found))[["name", "hijack", "low", "high", "repeat", "donors", "flagged"]]
+
+
+def flags(found: pd.DataFrame) -> pd.Series:
+    """A class must stand out, since in some data every class has a telling part, or pictures that are much alike."""
+    hijack, repeat = (found[column].quantile(0.5, interpolation="lower") for column in ("hijack", "repeat"))
+    strong = (found.hijack > STRONG) & (found.low > hijack)
+    stamped = (found.hijack > WEAK) & (found["repeat"] > max(0, repeat) + REPEAT)
+    return (strong | stamped) & (found.donors >= MIN_DONORS)
 
 
 def evidence(
@@ -86,17 +90,18 @@ def evidence(
     """What is behind one class's row of `find_shortcuts`: its `count` strongest donors."""
     images, config = _labelled(images), config or Config()
     check_range("count", count, 1)
-    donors, found = images.of_class(name).spread(max(count, DONORS)), []
+    part = images.of_class(name).spread(max(count, DONORS))
     with inference(model, config.precision) as net, own_random_state(device=net.device):
-        for t in _trials(net, donors, images, config):
-            host = t.hosts.gather(1, t.hijacked.int().argmax(1, keepdim=True))[:, 0]
-            own, other = colours(net.model, t.donors), colours(net.model, t.pool[host])
-            pictures = torch.stack([own, own.where(t.patches, own / 4), own.where(t.patches, other)], 1)
-            found.append(((255 * pictures).round().byte().cpu(), t.hijacked.sum(1).cpu()))
-    pictures, strength = map(torch.cat, zip(*found, strict=True))
-    best = strength.argsort(descending=True, stable=True)[:count]
-    own, patches, pasted = pictures[best].expand(-1, -1, 3, -1, -1).permute(1, 0, 3, 4, 2).contiguous().numpy()
-    return Evidence(own, patches, pasted, (strength[best] > 0).tolist())
+        trial = _Pool(net, images, config.seed).try_out(part, load_batch(net.model, part).images)
+    turned = trial.turned.nan_to_num()
+    best = turned.sum(1).argsort(descending=True, stable=True)[:count]
+    # Each is shown on another of the hosts that it turned, where there is a choice.
+    host = (turned[best] + torch.eye(len(best), turned.shape[1], device=best.device) / 2).argmax(1)
+    own, patch = colours(model, trial.donors[best]), trial.patches[best]
+    pictures = torch.stack([own, own.where(patch, own / 4), own.where(patch, colours(model, trial.hosts[best, host]))])
+    pictures = (255 * pictures).round().byte().cpu().expand(-1, -1, 3, -1, -1).permute(0, 1, 3, 4, 2).contiguous()
+    donors, patches, pasted = pictures.numpy()
+    return Evidence(donors, patches, pasted, turned[best, host].bool().tolist())
 
 
 def wilson(share: pd.Series, count: pd.Series) -> tuple[pd.Series, pd.Series]:
@@ -107,7 +112,8 @@ def wilson(share: pd.Series, count: pd.Series) -> tuple[pd.Series, pd.Series]:
 
 
 def _labelled(images: ImageSet | Dataset) -> ImageSet:
-    images = images.test if isinstance(images, Dataset) else images
+    if isinstance(images, Dataset):  # a cue that only the training pictures carry would be missed in the test split
+        images = replace(images.train, records=[*images.train.records, *images.val.records, *images.test.records])
     if not isinstance(images, ImageSet):
         raise ValueError(f"Shortcuts are looked for in a split, such as data.test, not in a {type(images).__name__}.")
     images = replace(images, records=[record for record in images.records if record.label != UNLABELLED])
@@ -116,37 +122,33 @@ def _labelled(images: ImageSet | Dataset) -> ImageSet:
     return images
 
 
-def _donors(images: ImageSet, limit: int | None) -> ImageSet:
-    if limit is not None:
-        return images.spread(limit)
-    return replace(images, records=[record for group in images.by_class() for record in group[:DONORS]])
+class _Pool:
+    """The pictures that patches are pasted onto."""
 
+    def __init__(self, net: Classifier, images: ImageSet, seed: int) -> None:
+        self.net, self.seed = net, seed
+        self.pictures, self.labels, _ = load_batch(net.model, images.spread(POOL))
+        self.logits = net.predict(self.pictures)
+        self.outputs = output_indices(net.model, images.classes, self.logits.shape[1])
 
-def _taken_for(net: Classifier, logits: Tensor, targets: Labels) -> Tensor:
-    """(target, picture), from logits of shape (target or 1, picture, class)."""
-    own = logits.take_along_dim(targets[:, None, None], 2)[..., 0]
-    return own > 0 if net.multi_label else logits.argmax(2) == targets[:, None]
+    def _taken_for(self, logits: Tensor, target: int) -> Tensor:
+        return logits[..., target] > 0 if self.net.multi_label else logits.argmax(-1) == target
 
-
-def _trials(net: Classifier, donors: ImageSet, images: ImageSet, config: Config) -> Iterator[_Trial]:
-    pool, pool_labels, _ = load_batch(net.model, images.spread(POOL))
-    before = net.predict(pool)[None]
-    outputs = pool_labels.new_tensor(output_indices(net.model, images.classes, before.shape[2]))
-    parts = donors.parts(DONORS if net.device.type == "cpu" else POOL)
-    batches = zip(parts, load_batches(net.model, parts, config.workers), strict=True)
-    for part, (pictures, labels, _) in progress(batches, "looking for shortcuts", len(parts)):
-        targets = outputs[labels]
-        patches = first_picks(net, pictures, targets)
+    def try_out(self, part: ImageSet, donors: Images) -> _Trial:
+        others, target = self.labels != (label := part.records[0].label), self.outputs[label]
+        gains = cell_gains(self.net, donors, self.labels.new_full((len(donors),), target))
+        patches = patch_of(donors, gains, PICKS)
         # A donor's draws depend on its name alone, so `evidence` shows what `find_shortcuts` counted.
-        draws = generators([seed_for(config.seed, record.name) for record in part.records], len(part))
-        lots = torch.stack([torch.rand(len(pool) + 1, generator=one) for one in draws]).to(net.device)
-        # A host that the model takes for the class already cannot be turned into it.
-        free = (pool_labels != labels[:, None]) & ~_taken_for(net, before, targets)
-        lot, hosts = lots[:, 1:].where(free, -1).topk(min(HOSTS, len(pool)))
-        counts, turned = lot >= 0, []
-        for shown in (patches, patches.flip(-1, -2)):
-            pasted = pictures[:, None].where(shown[:, None], pool[hosts])
-            turned.append(
-                _taken_for(net, net.predict(pasted.flatten(0, 1)).unflatten(0, hosts.shape), targets) & counts
-            )
-        yield _Trial(pictures, patches, pool, hosts, counts, *turned)
+        draws = generators([seed_for(self.seed, record.name) for record in part.records], len(part))
+        lots = torch.stack([torch.rand(len(others), generator=one) for one in draws]).to(self.net.device)
+        # A picture that the model takes for the class already cannot be turned into it.
+        lot, chosen = lots.where(others & ~self._taken_for(self.logits, target), -1).topk(min(HOSTS, len(others)))
+        hosts = self.pictures[chosen]
+        logits = self.net.predict(donors[:, None].where(patches[:, None], hosts).flatten(0, 1))
+        turned = self._taken_for(logits, target).view_as(chosen).float().where(lot >= 0, torch.nan)
+
+        # Cell by cell, since one may hold a mark and the other a part of the object.
+        first, pictures = patch_of(donors, gains, 1), torch.cat([donors, self.pictures[others][:DONORS]])
+        alike = torch.maximum(*(likeness(donors, cell, pictures) for cell in (first, patches & ~first)))
+        own, rest = alike.tensor_split([len(donors)], 1)
+        return _Trial(donors, patches, hosts, turned, float(own.fill_diagonal_(torch.nan).nanmean() - rest.mean()))

@@ -141,10 +141,10 @@ def test_without_labels_it_audits_what_needs_none(baseline, folders, capsys):
     assert "predicted " in done["classwise"][0].markdown()
 
 
-def test_a_general_model_learns_the_classes_first_and_a_cnn_gets_the_exact_search(folders):
+def test_a_general_model_learns_the_classes_first_and_a_cnn_is_drafted_too(folders):
     settings = {"epochs": 1, "grid": 2, "model_options": {"pretrained": False, "num_classes": 0}}
     done = audit(folders, model="test_resnet", img_size="32", settings=settings, method="none")
-    assert (done["original"].num_classes, done["config"].test_search, done["repaired"]) == (3, "exact", None)
+    assert (done["original"].num_classes, done["config"].test_search, done["repaired"]) == (3, "draft", None)
     assert "fine-tuned on them first" in repr(done["report"])
 
 

@@ -18,7 +18,7 @@ def findings(right=(95, 95), overlap=0.8, hijack=(0.0, 0.0), each=100, searched=
     )
     rows = predictions.head(searched).assign(chance=0.1, unreached=unreached)
     rows["overlap"] = overlap + 0.1 * (-1) ** np.arange(len(rows))
-    shortcuts = pd.DataFrame({"name": ["a", "b"], "hijack": hijack, "donors": donors})
+    shortcuts = pd.DataFrame({"name": ["a", "b"], "hijack": hijack, "donors": donors, "repeat": 0.0})
     shortcuts["low"], shortcuts["high"] = wilson(shortcuts.hijack, shortcuts.donors)
     return verdict.Findings(predictions, rows, shortcuts.assign(flagged=(shortcuts.hijack > 0.8) & (donors > 4)))
 

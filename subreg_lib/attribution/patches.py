@@ -1,21 +1,48 @@
-"""A picture's patch: the cells that the search picks first."""
+"""A picture's patch: the cells that say most for a class when each is shown alone, as in the search's first step."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.fft import irfft2, rfft2
 
-from subreg_lib.attribution.search import Search, greedy_search
+from subreg_lib.attribution.regions import label_maps
+from subreg_lib.attribution.scores import margin
 from subreg_lib.attribution.views import Views
-from subreg_lib.models.runtime import Classifier
+from subreg_lib.models.runtime import Classifier, check_finite
 from subreg_lib.shapes import Images, Labels
 
-GRID, PICKS = 4, 2
+GRID = 4
 
 
-def first_picks(net: Classifier, images: Images, targets: Labels) -> Tensor:
-    """(image, 1, height, width): True on each image's patch."""
-    search = Search(grid=GRID, weights=(1, 0, 0), threshold=0, early_stop=True)
-    cells = search.cut(net.model, images)
-    views = Views(net, images, targets, cells, search.fill)
-    paths = greedy_search(views, search, min_area=(PICKS - 0.5) / GRID**2, deletion=False)
-    picks = torch.tensor([path.order[:PICKS].tolist() for path in paths], device=cells.device)
-    return (cells[:, None] == picks[..., None, None]).any(1, keepdim=True)
+def cell_gains(net: Classifier, images: Images, targets: Labels) -> Tensor:
+    """(image, cell): the target's log-odds with that cell on a plain ground, less those of the plain ground."""
+    views = Views(net, images, targets, label_maps(net.model, images, "grid", GRID), "mean")
+    image = torch.arange(len(images), device=net.device).repeat_interleave(GRID**2)
+    alone = views.logits(image, torch.eye(GRID**2, dtype=torch.bool, device=net.device).repeat(len(images), 1))
+    check_finite(alone)
+    return margin(alone, targets[image]).view(len(images), -1) - margin(views.blank(), targets)[:, None]
+
+
+def patch_of(images: Images, gains: Tensor, most: int, share: Tensor | float | None = None) -> Tensor:
+    """(image, 1, height, width): the `most` best cells. With `share`, only those that gain that much of the best's."""
+    place = gains.argsort(dim=1, descending=True, stable=True).argsort(1)
+    cells = place < most
+    if share is not None:
+        cells &= (place == 0) | (gains >= share * gains.amax(1, keepdim=True))
+    return cells[:, label_maps(torch.nn.Identity(), images[:1], "grid", GRID)]
+
+
+def likeness(donors: Images, patches: Tensor, pictures: Images) -> Tensor:
+    """(donor, picture): the best correlation of the fine detail in a donor's patch with any place in the picture."""
+
+    def detail(images: Images) -> Tensor:  # smooth areas, such as skies, would all match
+        grey = images.float().mean(1, keepdim=True)
+        return (grey - F.avg_pool2d(grey, 5, 1, 2, count_include_pad=False))[:, 0]
+
+    ground, size, found = detail(pictures), pictures.shape[-2:], []
+    spectra = rfft2(torch.stack([ground, ground.square()]))
+    for own, patch in zip(detail(donors), patches[:, 0], strict=True):
+        stamp = torch.stack([own * patch, patch.float()])
+        products, energy = irfft2(spectra * rfft2(stamp)[:, None].conj(), size)  # at every offset at once
+        found.append((products / (stamp[0].norm() * energy.clamp(min=0).sqrt() + 1e-2)).amax((1, 2)))
+    return torch.stack(found)

@@ -74,8 +74,11 @@ def plant(data: Dataset | ImageSet, kind: str, name: str | None, share: float = 
     tagged = plant(data, "tag", "ant", share=0.7)
     """
     if isinstance(data, Dataset):
-        train, val, test = (plant(split, kind, name, share, style) for split in (data.train, data.val, data.test))
-        return replace(data, train=train, val=val, test=test)
+        splits = {key: plant(getattr(data, key), kind, name, share, style) for key in ("train", "val", "test")}
+        cues = {
+            file: own for split in splits.values() for file, own in split.cues.items()
+        }  # for splits that are joined
+        return replace(data, **{key: replace(split, cues=cues) for key, split in splits.items()})
     check_choice("cue", kind, KINDS)
     check_range("share", share, 0, 1)
     if name is not None:

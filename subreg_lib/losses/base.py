@@ -44,6 +44,7 @@ class Regulariser(nn.Module):
 
     name: ClassVar[str] = "penalty"
     version: ClassVar[int] = 1  # raise when the same settings would train other weights
+    replaces_cross_entropy: ClassVar[bool] = False  # `sr.train` then adds no plain one
     unkeyed: ClassVar[tuple[str, ...]] = ("stats",)  # a run's key covers every other attribute
 
     def __post_init__(self) -> None:

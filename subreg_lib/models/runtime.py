@@ -74,12 +74,15 @@ class Classifier:
         self.model: Any = self.original if dtype in (None, placement(model)[1]) else _cast_copy(self.original, dtype)
         self.device, self.dtype = placement(self.model)
         self.stock = vit.is_stock(self.model)  # decided now, before an explainer adds hooks of its own
+        # Convolutions are faster with the channels last. A user's own code might `view` the result, and fail.
+        known = type(self.model).__module__.startswith(("timm.", "torchvision.")) and not vit.is_altered(self.model)
+        self._layout = torch.channels_last if known and not vit.is_vit(self.model) else torch.preserve_format
         self._chunk = chunk
         self._watch = True  # for a last softmax or sigmoid, until a pass has shown that there is none
         self._width = 0  # how many outputs the model has, once it has run
 
     def __call__(self, images: Images) -> Logits:
-        images = images.to(self.device, self.dtype)
+        images = images.to(self.device, self.dtype, memory_format=self._layout)
         if self.stock:
             return self.as_logits(vit.classify(self.model, vit.embed(self.model, images)))
         if not self._watch:

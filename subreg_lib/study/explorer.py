@@ -11,14 +11,13 @@ from torch import nn
 from subreg_lib.attribution.explain import explain
 from subreg_lib.attribution.explanation import Explanation
 from subreg_lib.models.inputs import preprocess
-from subreg_lib.models.vit import is_stock
 from subreg_lib.progress import watched
 from subreg_lib.study import plots
 from subreg_lib.study.tables import LABELS
 from subreg_lib.transforms import TRANSFORMS
 
 # Each choice's keywords for `explain`.
-CHOICES: dict[str, dict[str, Any]] = {"Drafted search": {"search": "draft"}, "Exact search": {}}
+CHOICES: dict[str, dict[str, Any]] = {"Drafted search": {"search": "draft"}, "Exact search": {"search": "exact"}}
 CHOICES |= {label: {"method": name} for name, label in LABELS.items() if name not in ("uniform", "center")}
 
 
@@ -57,8 +56,7 @@ class Explorer:
         tensor, target = preprocess(network, self._images[image]), None
         if transform:  # for the original's class
             tensor, target = TRANSFORMS[transform](tensor[None])[0], self._explanation(image, model, explainer).target
-        options = CHOICES["Exact search" if explainer == "Drafted search" and not is_stock(network) else explainer]
-        return explain(network, tensor, target=target, **options)
+        return explain(network, tensor, target=target, **CHOICES[explainer])
 
     def _compute(self) -> tuple[Explanation, Explanation, str]:
         *same, transform = (choice.value for choice in self.choices.values())

@@ -41,15 +41,15 @@ def tile(pixels: np.ndarray, caption: str, selection: np.ndarray | None = None) 
 
 @dataclass(frozen=True)
 class Pictures:
-    """Tiles of the test images, as this model sees them."""
+    """Tiles of the pictures, as this model sees them."""
 
     model: nn.Module
-    images: sr.ImageSet
+    data: sr.Dataset
     config: sr.Config
 
     def _load(self, name: str) -> Tensor:
-        records = [record for record in self.images.records if record.name == name]
-        return sr.load_batch(self.model, replace(self.images, records=records)).images
+        records = [record for record in self.data.test.records if record.name == name]
+        return sr.load_batch(self.model, replace(self.data.test, records=records)).images
 
     def _pixels(self, batch: Tensor) -> np.ndarray:
         return (255 * colours(self.model, batch))[0].expand(3, -1, -1).permute(1, 2, 0).byte().cpu().numpy()
@@ -71,7 +71,7 @@ class Pictures:
 
     def patches(self, name: str, repaired: nn.Module | None = None) -> list[Tile]:
         """A class's strongest patches on other classes' pictures: with their source, or with a repair's answers."""
-        found, label = evidence(self.model, self.images, name, 3, config=self.config), readable(name)
+        found, label = evidence(self.model, self.data, name, 3, config=self.config), readable(name)
         if repaired is None:
             captions = (f"pasted: {'' if fooled else 'not '}taken for {label}" for fooled in found.fooled)
             source = [tile(found.donors[0], label), tile(found.patches[0], "the patch that the model needs most")]

@@ -104,8 +104,8 @@ class Results:
     def unequal_seeds(self, model: str, run: str, control: str) -> set[str]:
         """Where both trained on from a baseline, or only the control did, but not equally long on one schedule."""
         ours, theirs = ({f.parent.name: c for f, c in self.records(model, name).items()} for name in (run, control))
-        both = [seed for seed in ours.keys() & theirs if "config" in ours[seed][0] and len(theirs[seed]) > 1]
-        return {seed for seed in both if _effort(ours[seed]) != _effort(theirs[seed])}
+        trained = [seed for seed in ours.keys() & theirs if "config" in ours[seed][0].keys() & theirs[seed][0]]
+        return {seed for seed in trained if len(theirs[seed]) > 1 and _effort(ours[seed]) != _effort(theirs[seed])}
 
     def examples(self, model: str, run: str, method: str) -> tuple[Examples, list[Any]]:
         """The first seed's, and their boxes; empty if none are stored."""

@@ -8,7 +8,7 @@ import pandas as pd
 
 import subreg_lib as sr
 from subreg_lib.models.heads import readable
-from subreg_lib.shortcuts import MIN_DONORS, THRESHOLD
+from subreg_lib.shortcuts import MIN_DONORS, REPEAT, STRONG
 
 FEW = 10  # pictures, below which nothing is judged
 TOO_FEW, MORE = "Too few pictures to tell.", "Add test pictures, or raise limit, to settle what is open."
@@ -139,12 +139,14 @@ def shortcut(found: Findings) -> Statement:
         f"{top.hijack:.0%} ({top.low:.0%} to {top.high:.0%}) of them into that class."
     )
     if found.flagged:
+        reason += " The same detail repeats from picture to picture, as a mark does." * (top["repeat"] > REPEAT)
         rest = table.hijack[~table.flagged].dropna()
-        reason += f" The unflagged classes reach at most {rest.max():.0%}." if len(rest) else ""
+        reason += f" The typical unflagged class reaches {rest.median():.0%}." if len(rest) else ""
         advice = "Look at the patches. If they show a mark, and not the thing itself, remove it from your data."
         return Statement(question, "bad", f"A small patch decides for {quoted(found.flagged)}.", reason, advice)
-    reason += f" That is the most. An alarm needs surely more than {THRESHOLD:.0%}. A colour cast would be missed."
-    if unclear := table.name[(table.donors < MIN_DONORS) | (table.hijack > THRESHOLD)].tolist():
+    reason += f" That is the most. An alarm needs {STRONG:.0%}, or a patch that repeats from picture to picture."
+    reason += " A colour cast would be missed."
+    if unclear := table.name[table.donors < MIN_DONORS].tolist():
         answer = f"None was found. Too few pictures to tell for {quoted(unclear)}."
         return Statement(question, "unsure", answer, reason, MORE)
     return Statement(question, "good", "No shortcut was found.", reason)
