@@ -70,7 +70,7 @@ class Config(BaseModel):
 
     # The consistency loss
     consistency_transforms: tuple[str, ...] = ("flip", "shift", "zoom")
-    consistency_weight: NonNegativeFloat = 50.0
+    consistency_weight: NonNegativeFloat = 15.0
     consistency_anchor: NonNegativeFloat = 20.0
     consistency_sharpen: Annotated[float, Field(ge=1)] = 1.75
 

@@ -75,7 +75,7 @@ class ConsistencyLoss(Regulariser):
         *,
         start: nn.Module | None = None,
         transforms: Transforms | str | Transform = ("flip", "shift", "zoom"),
-        weight: float = 50.0,
+        weight: float = 15.0,
         anchor: float = 20.0,
         sharpen: float = 1.75,
         deletion: float = 0.0,  # weighs the label's probability in the view that hides regions
