@@ -171,3 +171,11 @@ def test_examples_come_back_and_publishing_leaves_your_pictures_behind(data, tmp
 def test_text_that_cannot_be_converted_is_refused(seed, settings, message):
     with pytest.raises(ValueError, match=message):
         Notebook("smoke", None, None, seed, settings)
+
+
+def test_a_run_that_trains_nothing_pairs_with_any_other(tmp_path):
+    results, schedule = Results(tmp_path), {"config": {"epochs": 1}}
+    results.open("m", 0, "baseline", schedule | {"weights": "w"})
+    for run, record in {"averaged": {}, "consistency": schedule, "longer": {"config": {"epochs": 2}}}.items():
+        results.open("m", 0, run, record | {"start": "baseline", "start_weights": "w"})
+    assert [results.unequal_seeds("m", "consistency", run) for run in ("averaged", "longer")] == [set(), {"seed0"}]

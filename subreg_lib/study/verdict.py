@@ -139,7 +139,7 @@ def shortcut(found: Findings) -> Statement:
         f"{top.hijack:.0%} ({top.low:.0%} to {top.high:.0%}) of them into that class."
     )
     if found.flagged:
-        reason += " The same detail repeats from picture to picture, as a mark does." * (top["repeat"] > REPEAT)
+        reason += " The same detail repeats from picture to picture, as a mark does." * bool(top["repeat"] > REPEAT)
         rest = table.hijack[~table.flagged].dropna()
         reason += f" The typical unflagged class reaches {rest.median():.0%}." if len(rest) else ""
         advice = "Look at the patches. If they show a mark, and not the thing itself, remove it from your data."
