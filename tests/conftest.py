@@ -39,3 +39,8 @@ def baseline(start, data):
 def precise(baseline):
     """The baseline in float64, for tests that compare two searches: in float32 a near tie could go either way."""
     return copy.deepcopy(baseline).double()
+
+
+def pytest_collection_modifyitems(items):
+    """The longest test starts first, so that the other processes can share all the rest."""
+    items.sort(key=lambda item: item.name != "test_every_notebook_passes_nbval_on_smoke")

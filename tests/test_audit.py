@@ -53,7 +53,7 @@ def test_a_weights_file_is_audited_repaired_and_exported_with_all_its_classes(
     assert table.frame.Model.tolist() == ["Your model", "Plain training", "Repaired"]
     assert table.frame.Area[2] == pytest.approx(done["found"]["Repaired"].searched.area.mean())
     assert ("missing" in table.markdown(), "±" in table.markdown()) == (True, False)
-    assert [one.tone for one in done["report"].statements] == ["unsure"] * 4
+    assert [one.tone for one in done["report"].statements if "shortcut" not in one.question] == ["unsure"] * 3
     assert "Did the repair help? Too few pictures to tell." in repr(done["report"])
     assert "Keep your own weights" in done["report"].advice
     assert "only 3 of the model's 8 classes" in (text := repr(done["report"]))

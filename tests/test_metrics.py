@@ -73,7 +73,7 @@ def test_dense_maps_are_cut_hottest_first():
 
 @pytest.mark.parametrize("regions", ["grid", "slico"])
 def test_rows_are_what_whole_searches_give(precise, data, regions):
-    settings = {"threshold": 0.2, "regions": regions}
+    settings = {"threshold": 0.2, "regions": regions, "search": "exact"}
     rows = sr.evaluate(precise, data.test, 3, transforms=MOVES, **settings)
     images, labels, boxes = sr.load_batch(precise, data.test.spread(3))
     assert rows.label.tolist() == labels.tolist()
@@ -91,7 +91,9 @@ def test_rows_are_what_whole_searches_give(precise, data, regions):
 
         for name in MOVES:
             cut = TRANSFORMS[name].labels(torch.from_numpy(e.regions))
-            moved = sr.explain(precise, TRANSFORMS[name](image[None])[0], target=e.target, threshold=0.2, regions=cut)
+            moved = sr.explain(
+                precise, TRANSFORMS[name](image[None])[0], target=e.target, **settings | {"regions": cut}
+            )
             expected[f"{name}_iou"] = overlap.iou(picked(e.selected), picked(moved.selected))
             expected[f"{name}_quarter_iou"] = overlap.iou(quarter(e.order), quarter(moved.order))
             assert " ".join(map(str, moved.order)).startswith(row[f"{name}_order"])
@@ -138,7 +140,7 @@ def test_a_metric_group_alone_gives_the_same_columns(precise, data, method):
 
 def test_a_searchs_order_as_your_own_map_has_the_searchs_curves(precise, data):
     def by_order(model, images, targets):
-        found = sr.explain(model, images, target=targets)
+        found = sr.explain(model, images, target=targets, search="exact")
         return np.stack([16 - np.argsort(e.order)[e.regions] for e in found])
 
     search, own = (sr.evaluate(precise, data.test, 3, method=m, threshold=0.2) for m in ("smdl", by_order))

@@ -61,7 +61,7 @@ def test_a_linear_model_with_unequal_regions_and_a_black_object_has_the_closed_f
     regions = np.array([[0, 1, 2, 2], [2, 2, 2, 2]])
     model = toys.Linear(torch.tensor([[1.0, 2, 0, 0], [0, 0, 0, 0]]), bias=-1)
     image = torch.tensor([[[1.0, 1, 0, 0], [0, 0, 0, 0]]])  # region 2 already looks hidden
-    e = sr.explain(model, image, regions=regions, fill=0.0, **FLOAT32)
+    e = sr.explain(model, image, regions=regions, fill=0.0, search="exact", **FLOAT32)
 
     def p(logit):
         return 1 / (1 + math.exp(-logit))
@@ -160,7 +160,7 @@ def test_views_that_cannot_matter_are_not_run():
     candidates, fixed = 16 * 17 // 2, 3  # the prediction, the blank and the whole image
     for weights in ((1, 1, 0), (0, 0, 1)):
         seen.clear()
-        sr.explain(model, image, weights=weights)
+        sr.explain(model, image, search="exact", weights=weights)
         assert sum(seen) == candidates + 16 + fixed
 
 

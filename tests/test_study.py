@@ -124,7 +124,7 @@ def test_reproduce_adds_a_profiles_further_seeds(monkeypatch):
     monkeypatch.setitem(PROFILES["smoke"], "repeats", {"seeds": [1], "runs": ["baseline", "averaged"]})
     notebook = opened()
     cli.reproduce("smoke", [], [notebook.model_name], {"seed": 0, "settings": QUICK, "processes": "1"}, repeat=True)
-    assert notebook.results.rows(notebook.model_name, "averaged", "smdl").seed.tolist() == ["seed1"] * 4
+    assert notebook.results.rows(notebook.model_name, "averaged", "transforms").seed.tolist() == ["seed1"] * 4
 
 
 def test_averaging_over_the_mirror_is_flip_stable(precise, data):
@@ -175,7 +175,25 @@ def test_text_that_cannot_be_converted_is_refused(seed, settings, message):
 
 def test_a_run_that_trains_nothing_pairs_with_any_other(tmp_path):
     results, schedule = Results(tmp_path), {"config": {"epochs": 1}}
-    results.open("m", 0, "baseline", schedule | {"weights": "w"})
+    results.open("m", 0, "baseline", schedule | (same := {"weights": "w", "scored_with": {}}))
     for run, record in {"averaged": {}, "consistency": schedule, "longer": {"config": {"epochs": 2}}}.items():
-        results.open("m", 0, run, record | {"start": "baseline", "start_weights": "w"})
+        results.open("m", 0, run, record | same | {"start": "baseline", "start_weights": "w"})
     assert [results.unequal_seeds("m", "consistency", run) for run in ("averaged", "longer")] == [set(), {"seed0"}]
+
+
+def test_notebook_11s_charts_are_labelled_truly_and_its_columns_defined(monkeypatch, capsys):
+    shown = []
+    monkeypatch.setattr(Notebook, "show", lambda self, item, name=None: shown.append(item))
+    monkeypatch.setattr(
+        "subreg_lib.study.summaries.summary", lambda *a, **k: summary(*a, **k) if a[1] == "a_table2" else None
+    )
+    monkeypatch.setattr(Results, "models", lambda self, known=Results.models: known(self) if len(shown) else [])
+    done = cells.run("11", profile="cub20")
+    _, table, figure = shown
+    assert not [axes.get_title() for axes in figure.axes if "n =" in axes.get_title()]
+    assert {"Images", "Images (Grad-ECLIP)"} <= set(table.frame)
+    assert len({line.get_color() for axes in figure.axes for line in axes.lines}) == 1
+    assert "Figures 1 and 3 show pictures, which are published for the demo only" in capsys.readouterr().out
+    opening = next(cli.NOTEBOOKS.glob("11_*")).read_text()
+    assert [term for term in ("PG, EPG |", "Zoom-in CH |", "BOR is") if term not in opening] == []
+    done["plots"].plt.close(figure)

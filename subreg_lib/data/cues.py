@@ -75,10 +75,10 @@ def plant(data: Dataset | ImageSet, kind: str, name: str | None, share: float = 
     """
     if isinstance(data, Dataset):
         splits = {key: plant(getattr(data, key), kind, name, share, style) for key in ("train", "val", "test")}
-        cues = {
+        joined = {
             file: own for split in splits.values() for file, own in split.cues.items()
         }  # for splits that are joined
-        return replace(data, **{key: replace(split, cues=cues) for key, split in splits.items()})
+        return replace(data, **{key: replace(split, cues=joined) for key, split in splits.items()})
     check_choice("cue", kind, KINDS)
     check_range("share", share, 0, 1)
     if name is not None:

@@ -109,7 +109,7 @@ def _by_probing(net: Classifier, images: Images, backbone: nn.Module) -> Tower |
     rows, columns = images.shape[2] // height, images.shape[3] // width
     pair = (0.37 * torch.arange(images[0].numel())).sin().view_as(images[0]).to(images).repeat(2, 1, 1, 1)
     pair[1, :, :height, width : 2 * width] *= -1
-    tokens = around(pair)[0]
+    tokens = torch.cat([around(one)[0] for one in pair.split(1)])  # a chunk may be one picture
     prefix = tokens.shape[1] - rows * columns
     moved = (tokens[0] - tokens[1]).norm(dim=1) if len(tokens) == 2 else tokens.new_zeros(1)
     if prefix < 0 or (moved > 0.01 * moved.max()).nonzero().flatten().tolist() != [prefix + 1]:
