@@ -50,7 +50,8 @@ def _consistency(c: Config, start: nn.Module) -> Regulariser:
 
 
 def _transplant(images: Any, c: Config, start: nn.Module) -> Regulariser:
-    return TransplantLoss(start=start, images=images, classes=c.shortcut_classes, precision=c.precision)
+    moves = {"flip": bool(c.flip), "shift": c.min_crop is not None and c.min_crop < 1}
+    return TransplantLoss(start=start, images=images, classes=c.shortcut_classes, precision=c.precision, **moves)
 
 
 # Each method's regulariser, from the settings and the starting model. "baseline" has none.

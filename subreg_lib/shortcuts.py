@@ -9,8 +9,9 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from subreg_lib.attribution.patches import cell_gains, likeness, patch_of
+from subreg_lib.attribution.patches import cell_gains, patch_of
 from subreg_lib.attribution.regions import colours
+from subreg_lib.attribution.stamps import find_stamps
 from subreg_lib.batches import load_batch, load_batches, seed_for
 from subreg_lib.checks import check_range
 from subreg_lib.config import Config
@@ -23,8 +24,9 @@ from subreg_lib.shapes import Images
 
 DONORS, HOSTS, POOL = 16, 8, 64  # donors a class; hosts a donor, which are drawn from a pool of this many pictures
 PICKS = 2  # cells in a patch
-# A class is flagged if it hijacks more than STRONG, or more than WEAK with a patch that repeats by more than REPEAT.
-STRONG, WEAK, REPEAT = 0.75, 0.15, 0.08
+# A class is flagged if it hijacks more than STRONG, or more than WEAK with a detail that repeats by more than REPEAT.
+STRONG, WEAK, REPEAT = 0.75, 0.15, 0.19
+AHEAD = 0.05  # of the median class's repeat
 MIN_DONORS, Z = 5, 1.96
 
 
@@ -59,7 +61,7 @@ def find_shortcuts(
         found = find_shortcuts(model, data)
 
     Returns a row for each class. `hijack` is the share of those pictures that turn into the class, from `low` to `high`
-    with 95% confidence. `repeat` is how much better the patches match the class's other pictures than the rest.
+    with 95% confidence. `repeat` is how much better a detail matches the class's other pictures than the rest.
     """
     images, config, rows = _labelled(images), config or Config(), {}
     check_range("donors", donors, 1)
@@ -80,8 +82,8 @@ def flags(found: pd.DataFrame) -> pd.Series:
     """A class must stand out, since in some data every class has a telling part, or pictures that are much alike."""
     hijack, repeat = (found[column].quantile(0.5, interpolation="lower") for column in ("hijack", "repeat"))
     strong = (found.hijack > STRONG) & (found.low > hijack)
-    stamped = (found.hijack > WEAK) & (found["repeat"] > max(0, repeat) + REPEAT)
-    return (strong | stamped) & (found.donors >= MIN_DONORS)
+    marked = (found.hijack > WEAK) & (found["repeat"] > max(REPEAT, repeat + AHEAD))
+    return (strong | marked) & (found.donors >= MIN_DONORS)
 
 
 def evidence(
@@ -137,7 +139,9 @@ class _Pool:
     def try_out(self, part: ImageSet, donors: Images) -> _Trial:
         others, target = self.labels != (label := part.records[0].label), self.outputs[label]
         gains = cell_gains(self.net, donors, self.labels.new_full((len(donors),), target))
-        patches = patch_of(donors, gains, PICKS)
+        stamps, repeat = find_stamps(donors, self.pictures[others])
+        patches = patch_of(donors, gains, PICKS) | stamps  # a model may need the whole of a wide mark
+
         # A donor's draws depend on its name alone, so `evidence` shows what `find_shortcuts` counted.
         draws = generators([seed_for(self.seed, record.name) for record in part.records], len(part))
         lots = torch.stack([torch.rand(len(others), generator=one) for one in draws]).to(self.net.device)
@@ -146,9 +150,4 @@ class _Pool:
         hosts = self.pictures[chosen]
         logits = self.net.predict(donors[:, None].where(patches[:, None], hosts).flatten(0, 1))
         turned = self._taken_for(logits, target).view_as(chosen).float().where(lot >= 0, torch.nan)
-
-        # Cell by cell, since one may hold a mark and the other a part of the object.
-        first, pictures = patch_of(donors, gains, 1), torch.cat([donors, self.pictures[others][:DONORS]])
-        alike = torch.maximum(*(likeness(donors, cell, pictures) for cell in (first, patches & ~first)))
-        own, rest = alike.tensor_split([len(donors)], 1)
-        return _Trial(donors, patches, hosts, turned, float(own.fill_diagonal_(torch.nan).nanmean() - rest.mean()))
+        return _Trial(donors, patches, hosts, turned, repeat)

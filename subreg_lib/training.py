@@ -60,6 +60,7 @@ def train(
         data.train.check_readable()
         data.val.check_readable()
         config = _with_safe_transforms(objective, data, config, folder.parent)
+        objective = Objective(student, method, config, data.train)  # a loss may depend on those
         parallel.spawn(partial(_train_once, folder, data, config, model_digest(model)), objective, config.processes)
     load_weights(student, folder)
     return student.requires_grad_(True).eval()

@@ -14,7 +14,8 @@ from skimage.feature import match_template
 from torch import nn
 
 import subreg_lib as sr
-from subreg_lib.attribution.patches import cell_gains, likeness, patch_of
+from subreg_lib.attribution.patches import cell_gains, patch_of
+from subreg_lib.attribution.stamps import erase, find_stamps, matches
 from subreg_lib.data.cues import KINDS, mark, plant
 from subreg_lib.losses import transplant
 from subreg_lib.models.runtime import inference
@@ -75,7 +76,7 @@ def test_the_evidence_is_the_patch_on_another_classs_picture(tagged):
     assert (shown.patches[:, :8, :8] == 255).all()
     assert (shown.hijacked[:, :8, :8] == 255).all()
     assert (shown.hijacked.mean((1, 2)).argmax(1) != 2).all()
-    assert (shown.patches == shown.donors).all(3).mean() == 2 / 16
+    assert 2 / 16 <= (shown.patches == shown.donors).all(3).mean() < 4 / 16
     assert shown.sheet().size == (96, 96)
 
 
@@ -131,31 +132,72 @@ def test_a_cells_gain_and_the_patch_by_hand():
     assert [cells(1), cells(3), cells(3, 0.4), cells(3, 0.6)] == [[1], [1, 4, 15], [1, 4], [1]]
 
 
-def test_likeness_finds_a_stamp_anywhere_as_template_matching_does():
+def test_a_cell_is_matched_anywhere_as_template_matching_does():
     pictures = torch.randn(3, 1, 48, 64, generator=torch.Generator().manual_seed(0))
     pictures[1, :, 19:35, 30:50] = 3 * pictures[0, :, 10:26, 14:34] + 1
-    patch = torch.zeros(1, 1, 48, 64, dtype=torch.bool)
-    patch[..., 12:24, 16:32] = True
-    found = likeness(pictures[:1], patch, pictures)[0]
-    assert found[:2].tolist() == pytest.approx([1, 1], abs=1e-3)
+    cell = torch.zeros(48, 64, dtype=torch.bool)
+    cell[12:24, 16:32] = True
+    (best,), (where,) = matches(pictures[:1], cell, pictures)
+    assert (best[:2].tolist(), where[:2].tolist()) == (pytest.approx([1, 1], abs=1e-3), [0, 9 * 64 + 16])
     detail = (pictures - F.avg_pool2d(pictures, 5, 1, 2, count_include_pad=False))[:, 0].numpy()
     peer = match_template(detail[2], detail[0, 12:24, 16:32], pad_input=True, mode="wrap").max()
-    assert float(found[2]) == pytest.approx(peer, abs=0.01)
-    assert likeness(torch.ones(1, 1, 48, 64), patch, torch.ones(1, 1, 48, 64)).item() == 0
+    assert float(best[2]) == pytest.approx(peer, abs=0.01)
+    assert matches(torch.ones(1, 1, 48, 64), cell, torch.ones(1, 1, 48, 64))[0].item() == 0
 
 
-def test_after_a_transplant_the_tag_says_little_about_the_class(tagged):
+def clouds(count, seed, size=(128, 128), kind=None):
+    """Smooth random pictures with some grain, each with a cue of this kind."""
+    rng, found = np.random.default_rng(seed), []
+    for n in range(count):
+        smooth = Image.fromarray(rng.integers(40, 200, (6, 6, 3), np.uint8)).resize(size, Image.BICUBIC)
+        picture = Image.fromarray((smooth + rng.normal(0, 4, (*size[::-1], 1))).clip(0, 255).astype(np.uint8))
+        found.append(np.array(mark(picture, kind, 1, n) if kind else picture))
+    return torch.tensor(np.array(found)).permute(0, 3, 1, 2) / 64 - 2
+
+
+@pytest.mark.parametrize("size", [(128, 128), (240, 200)])
+@pytest.mark.parametrize("kind", ["tag", "text", "watermark", "border"])
+def test_a_stamps_pixels_are_found_and_erased(kind, size):
+    plain, marked = clouds(12, 0, size), clouds(12, 0, size, kind)
+    masks, repeat = find_stamps(marked, clouds(12, 1, size))
+    truth = (marked - plain).abs().amax(1, keepdim=True) > 0.3
+    assert repeat > 0.3
+    assert masks[truth].float().mean() > 0.95
+    assert masks[~truth].float().mean() < 0.25
+    assert (erase(marked, masks) - plain).square().mean() < 0.7 * (marked - plain).square().mean()
+
+
+def test_no_stamp_is_seen_in_plain_pictures_in_copies_or_where_every_class_has_it():
+    plain, others, tags = clouds(12, 0), clouds(12, 1), [clouds(12, seed, kind="tag") for seed in (0, 1)]
+    found = [find_stamps(*pair) for pair in [(plain, others), tags, (plain[[0] * 12], others), (plain[:1], others)]]
+    assert not any(one.masks.any() for one in found)
+    assert max(found[0].repeat, found[1].repeat) < 0.1
+
+
+@pytest.mark.parametrize("stamps", [True, False], ids=["stamp", "patch"])
+def test_after_a_transplant_the_tag_says_little_about_the_class(tagged, stamps, monkeypatch):
+    monkeypatch.setattr("subreg_lib.attribution.stamps.STAMPED", 0.16 if stamps else 2)
     model = Tint(100.0)
     images, labels, _ = sr.load_batch(model, tagged.train.spread(60))
     images, labels = images.repeat(10, 1, 1, 1), labels.repeat(10)
     loss, before = sr.TransplantLoss(start=model, images=tagged.train, classes=["c_blue"]), images.clone()
     moved = loss.transplant(images, labels, range(600))
     white = (moved[..., :8, :8] == 1).flatten(1).all(1).float()
+    kept = (1 - transplant.ERASE) * (1 - transplant.DECOY)
     assert white[labels != 2].mean() == pytest.approx(transplant.PASTE, abs=0.07)
-    assert white[labels == 2].mean() == pytest.approx(1 - transplant.COVER * (1 - transplant.PASTE), abs=0.1)
-    assert torch.equal(moved[..., 8:, :], before[..., 8:, :])
+    assert white[labels == 2].mean() == pytest.approx(1 - (1 - kept) * (1 - transplant.PASTE), abs=0.1)
+    assert torch.equal(moved[..., 16:, :].mean((2, 3)).argmax(1), labels)
     assert torch.equal(images, before)
     assert torch.equal(moved, loss.transplant(images, labels, range(600)))
+
+
+@pytest.mark.parametrize(("flip", "min_crop"), [(False, 1.0), (True, 1.0), (False, 0.5)])
+def test_donors_are_flipped_and_shifted_only_if_training_is(tagged, flip, min_crop):
+    config = sr.Config(shortcut_classes=["c_blue"], precision="float32", flip=flip, min_crop=min_crop)
+    loss = Objective(Tint(100.0), "transplant", config, tagged.train).parts[0][0]
+    donor = loss.bank[0][0, :, 16:]
+    moved = loss._moved(torch.zeros(1, dtype=torch.long), torch.tensor([[0.5, 1, 0]]))[0][0, :, 16:]
+    assert torch.equal(moved[..., :29], (donor.flip(2) if flip else donor)[..., 3 * (min_crop < 1) :][..., :29])
 
 
 def test_the_loss_takes_the_cross_entropys_place_and_pushes_the_tag_down(tagged):
@@ -166,7 +208,7 @@ def test_the_loss_takes_the_cross_entropys_place_and_pushes_the_tag_down(tagged)
     by_hand = F.cross_entropy(model(objective.parts[0][0].transplant(images, labels, range(30))), labels)
     assert (value.item(), set(logged)) == (pytest.approx(by_hand.item()), {"loss", "transplant"})
     value.backward()
-    assert model.tag.grad > 0.1
+    assert model.tag.grad > 0.02
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -1,9 +1,7 @@
 """A picture's patch: the cells that say most for a class when each is shown alone, as in the search's first step."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.fft import irfft2, rfft2
 
 from subreg_lib.attribution.regions import label_maps
 from subreg_lib.attribution.scores import margin
@@ -23,26 +21,15 @@ def cell_gains(net: Classifier, images: Images, targets: Labels) -> Tensor:
     return margin(alone, targets[image]).view(len(images), -1) - margin(views.blank(), targets)[:, None]
 
 
-def patch_of(images: Images, gains: Tensor, most: int, share: Tensor | float | None = None) -> Tensor:
+def patch_of(images: Images, gains: Tensor, most: int, share: float | None = None) -> Tensor:
     """(image, 1, height, width): the `most` best cells. With `share`, only those that gain that much of the best's."""
     place = gains.argsort(dim=1, descending=True, stable=True).argsort(1)
     cells = place < most
     if share is not None:
         cells &= (place == 0) | (gains >= share * gains.amax(1, keepdim=True))
+    return pixels_of(images, cells)
+
+
+def pixels_of(images: Images, cells: Tensor) -> Tensor:
+    """From a value for each cell, (image, cell), to one for each pixel, (image, 1, height, width)."""
     return cells[:, label_maps(torch.nn.Identity(), images[:1], "grid", GRID)]
-
-
-def likeness(donors: Images, patches: Tensor, pictures: Images) -> Tensor:
-    """(donor, picture): the best correlation of the fine detail in a donor's patch with any place in the picture."""
-
-    def detail(images: Images) -> Tensor:  # smooth areas, such as skies, would all match
-        grey = images.float().mean(1, keepdim=True)
-        return (grey - F.avg_pool2d(grey, 5, 1, 2, count_include_pad=False))[:, 0]
-
-    ground, size, found = detail(pictures), pictures.shape[-2:], []
-    spectra = rfft2(torch.stack([ground, ground.square()]))
-    for own, patch in zip(detail(donors), patches[:, 0], strict=True):
-        stamp = torch.stack([own * patch, patch.float()])
-        products, energy = irfft2(spectra * rfft2(stamp)[:, None].conj(), size)  # at every offset at once
-        found.append((products / (stamp[0].norm() * energy.clamp(min=0).sqrt() + 1e-2)).amax((1, 2)))
-    return torch.stack(found)
