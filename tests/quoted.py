@@ -6,6 +6,7 @@ from functools import cache, partial
 import pandas as pd
 
 from subreg_lib.comparison import paired_change
+from subreg_lib.study import Results, planted
 from subreg_lib.study.tables import LABELS, OURS
 from tests.toys import ROOT
 
@@ -100,6 +101,15 @@ def smoothing():
     return cells.rename(index=names, columns=columns).rename_axis("Map").reset_index()
 
 
+def shortcuts(evaluation):
+    return planted.stored(evaluation, lambda profile: Results(RESULTS / profile))
+
+
+def repairs():
+    means = planted.outcomes(shortcuts("repairs").query("kind != 'cast'"), "data", "model").reset_index()
+    return means.rename(columns=str.title).map(lambda x: f"{x:.3f}" if isinstance(x, float) else x)
+
+
 def projection():
     return _shown(benchmark("projection"), profile="`{}`", model="{}", part="{}", gpu_hours="{:.3g}", pass_time="{}")
 
@@ -115,6 +125,8 @@ TABLES = {name: partial(study, name) for name in (path.stem for path in (ROOT / 
     "peers": partial(timings, "cams", "attention_maps", "losses", against=True),
     "workflow": partial(timings, "workflow", "scaling", "memory"),
     "consistency": consistency,
+    "alarms": lambda: planted.alarms(shortcuts("shortcuts")).reset_index(),
+    "repairs": repairs,
     "smoothing": smoothing,
     "smoothing_speed": partial(timings, "smoothing_speed"),
     "quality": quality,

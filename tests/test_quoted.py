@@ -12,7 +12,7 @@ from tests import cells, quoted
 from tests.quoted import PAGES, RESULTS
 from tests.toys import ROOT
 
-PUBLISHED = sorted(path.name for path in (ROOT / "figures").iterdir())
+PUBLISHED = sorted({path.parent.name for path in ROOT.glob("figures/*/*.md")})
 CUB = Results(RESULTS / "cub20")
 
 

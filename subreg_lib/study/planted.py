@@ -1,6 +1,6 @@
 """The shortcut benchmark: plant cues on some classes, train a model, look for the shortcuts, and try each repair."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
@@ -86,12 +86,12 @@ def reliance(model: nn.Module, clean: sr.ImageSet, cues: Sequence[Cue], config: 
     return pd.DataFrame(rows).assign(others=plain.correct[~plain.label.isin(labels)].mean())
 
 
-def stored(evaluation: str) -> pd.DataFrame:
+def stored(evaluation: str, results_of: Callable[[str], Results] = Results.of) -> pd.DataFrame:
     """Notebook 16's rows on photographs: your own where you have any, and otherwise the published ones."""
     frames = []
     for profile in PROFILES:
         with suppress(FileNotFoundError):
-            results = Results.of(profile)
+            results = results_of(profile)
             for model, run in product(results.models(), ("planted_000", "planted_070", "planted_100")):
                 place = {"data": profile.removesuffix("_shortcuts"), "model": short_name(model)}
                 frames += [rows.assign(**place)] if len(rows := results.rows(model, run, evaluation)) else []
