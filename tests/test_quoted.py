@@ -7,7 +7,7 @@ import torch
 from subreg_lib.attribution.regions import grid_side
 from subreg_lib.config import PROFILES, RUNS, Config
 from subreg_lib.storage import read_json
-from subreg_lib.study import Results
+from subreg_lib.study import Results, planted
 from tests import cells, quoted
 from tests.quoted import PAGES, RESULTS
 from tests.toys import ROOT
@@ -74,6 +74,22 @@ def test_the_prose_on_cub_quotes_its_results():
         f"trains for {baseline.epochs} epochs",
         f"adds {subr.epochs} on",
         f"weight of {subr.subr_weight} and",
+    )
+
+
+def test_the_prose_on_shortcuts_quotes_its_results():
+    found, repairs = quoted.shortcuts("shortcuts"), quoted.shortcuts("repairs").query("kind != 'cast'")
+    learnt, clean = found.flagged[found.fooled >= planted.LEARNT], found.flagged[found.kind.isna()]
+    means, each = planted.outcomes(repairs), planted.outcomes(repairs, "data", "model").Recall.unstack()
+    assert not clean.any()
+    assert means.Others["Transplant"] >= means.Others["No repair"]
+    says(
+        "docs/shortcuts.md",
+        f"flags {learnt.sum()} of the {len(learnt)} learnt cues, and none of the {len(clean)} clean",
+        f"from {means.Fooled['No repair']:.0%} to {means.Fooled['Transplant']:.0%}",
+        f"below {means.Fooled.drop(['Transplant', 'Clean data']).min():.0%}",
+        f"{means.Recall['Transplant'] / means.Recall['Clean data']:.0%} of the ceiling's",
+        f"{(each.Transplant / each['Clean data']).min():.0%} at worst",
     )
 
 
