@@ -152,6 +152,11 @@ def shortcut(found: Findings) -> Statement:
     return Statement(question, "good", "No shortcut was found.", reason)
 
 
+def _surely_below(a: pd.DataFrame, b: pd.DataFrame) -> pd.Series:
+    """By Newcombe's 95% interval for the difference of two shares."""
+    return b.hijack - a.hijack > ((a.high - a.hijack) ** 2 + (b.hijack - b.low) ** 2) ** 0.5
+
+
 def repair(before: Findings, control: Findings, after: Findings, classes: Sequence[str]) -> Statement:
     """Credited only with what it gains over plain training of equal length. `classes` are those to be cured."""
     three = (before, control, after)
@@ -169,7 +174,8 @@ def repair(before: Findings, control: Findings, after: Findings, classes: Sequen
     reason = trend("The overlap", (f.searched.overlap for f in three))
     if classes:
         old, plain, new = (table.loc[list(classes)] for table in hijack)
-        helped = ((new.high < plain.low) & (new.high < old.low) & ~new.flagged).all()
+        # A patch may also hold a true part of the object, so a cured class need not lose its flag.
+        helped = (_surely_below(new, plain) & _surely_below(new, old) & (new.hijack < old.hijack / 2)).all()
         reason = trend("The share that a patch takes over", (old.hijack, plain.hijack, new.hijack)) + reason
         reason += trend(f"Accuracy on {quoted(classes)}", (f.predictions.correct[own[0]] for f in three))
     else:
