@@ -92,6 +92,12 @@ def test_a_cure_may_cost_the_marked_class_its_borrowed_accuracy_but_not_the_othe
     assert verdict.repair(before, findings(), findings(), ["a"]).tone == "unsure"  # plain training cured it too
 
 
+@pytest.mark.parametrize(("old", "new", "tone"), [(0.55, 0.15, "good"), (0.55, 0.25, "unsure"), (1.0, 0.55, "unsure")])
+def test_a_cure_must_surely_lower_the_hijack_and_halve_it(old, new, tone):
+    before, after = (findings(hijack=(share, 0.0), donors=16) for share in (old, new))
+    assert verdict.repair(before, before, after, ["a"]).tone == tone
+
+
 def test_a_model_is_preferred_only_if_it_wins_somewhere_and_loses_nowhere():
     def judge(**given):
         return verdict.comparison({"A": findings(), "B": findings(**given)})
