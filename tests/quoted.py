@@ -80,7 +80,7 @@ def quality():
 
 def consistency():
     tried = pd.read_csv(RESULTS / "consistency_tuning.csv").set_index("recipe")
-    names = {"cross-entropy, 8 epochs": "More cross-entropy", "every view anchored (the default)": "Consistency"}
+    names = {"cross-entropy, 8 epochs": "More cross-entropy", "every view anchored": "Consistency"}
     columns = {f"{name}_quarter_iou": name.title() for name in ("flip", "shift", "zoom", "tilt", "mean")}
     columns |= {"mean_chance_iou": "Chance", "accuracy_5_views": "Accuracy"}
     columns |= {name: name.title() for name in ("unreached", "insertion", "deletion")}
