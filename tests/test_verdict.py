@@ -98,6 +98,12 @@ def test_a_cure_must_surely_lower_the_hijack_and_halve_it(old, new, tone):
     assert verdict.repair(before, before, after, ["a"]).tone == tone
 
 
+def test_a_cure_with_a_small_but_sure_cost_is_left_to_the_user():
+    before = findings((500, 500), hijack=(1.0, 0.0), each=500)
+    small, large = (verdict.repair(before, before, findings((500, right), each=500), ["a"]) for right in (490, 480))
+    assert (small.tone, small.advice.startswith("Choose"), large.tone) == ("weak", True, "bad")
+
+
 def test_a_model_is_preferred_only_if_it_wins_somewhere_and_loses_nowhere():
     def judge(**given):
         return verdict.comparison({"A": findings(), "B": findings(**given)})

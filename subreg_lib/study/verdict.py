@@ -170,7 +170,8 @@ def repair(before: Findings, control: Findings, after: Findings, classes: Sequen
     rest = [f.predictions[~mask | mask.all()] for f, mask in zip(three, own, strict=True)]
     cost, gain = estimate("correct", rest[2], rest[0]), estimate("overlap", after.searched, control.searched)
     hijack = [f.shortcuts.set_index("name") for f in three if f.shortcuts is not None]
-    harmed = cost.high < 0 or any(hijack[2].low[name] > hijack[0].high[name] for name in after.flagged)
+    new_shortcut = any(hijack[2].low[name] > hijack[0].high[name] for name in after.flagged)
+    harmed = cost.high < 0 or new_shortcut
     reason = trend("The overlap", (f.searched.overlap for f in three))
     if classes:
         old, plain, new = (table.loc[list(classes)] for table in hijack)
@@ -186,6 +187,9 @@ def repair(before: Findings, control: Findings, after: Findings, classes: Sequen
     reason += f"Its change: {cost.points}."
 
     question, keep = "Did the repair help?", "Keep your own weights."
+    if classes and helped and not new_shortcut and cost.high < 0 and cost.value > -TOLERATED:
+        advice = "Choose: your own weights are more accurate, and the repaired ones are harder to fool."
+        return Statement(question, "weak", "It weakened the shortcut, but cost some accuracy.", reason, advice)
     if harmed:
         return Statement(question, "bad", "The repair made the model worse.", reason, keep)
     if helped and cost.value > -TOLERATED:
