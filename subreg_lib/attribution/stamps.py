@@ -64,11 +64,12 @@ def find_stamps(pictures: Images, others: Images) -> Stamps:
     references, (height, width) = own[:REFERENCES], own.shape[-2:]
     layers = torch.cat([_detail(references.mean(1, keepdim=True)), references], 1)
     each = torch.arange(len(references), device=own.device)[:, None]
+    compared = torch.cat([references, rest])
+    itself = torch.eye(len(own), len(references), dtype=torch.bool, device=own.device)
 
     repeats, edges, same = [], torch.zeros_like(own[:, 0]), torch.zeros_like(own[:, 0], dtype=torch.bool)
     for cell in pixels_of(own, torch.eye(GRID**2, dtype=torch.bool, device=own.device))[:, 0]:
-        best, where = matches(own, cell, torch.cat([references, rest]))
-        itself = torch.eye(len(own), len(references), dtype=torch.bool, device=own.device)
+        best, where = matches(own, cell, compared)
         within = best[:, : len(references)].masked_fill(itself, torch.nan).nanmean(1)
         repeats.append(within - best[:, len(references) :].mean(1))
         y, x = _grown(cell[None], height // GRID // 2)[0].nonzero().T  # the rest of a word may lie in the next cell

@@ -187,12 +187,13 @@ def repair(before: Findings, control: Findings, after: Findings, classes: Sequen
     reason += f"Its change: {cost.points}."
 
     question, keep = "Did the repair help?", "Keep your own weights."
-    if classes and helped and not new_shortcut and cost.high < 0 and cost.value > -TOLERATED:
+    worth_it = helped and cost.value > -TOLERATED
+    if classes and worth_it and harmed and not new_shortcut:
         advice = "Choose: your own weights are more accurate, and the repaired ones are harder to fool."
         return Statement(question, "weak", "It weakened the shortcut, but cost some accuracy.", reason, advice)
     if harmed:
         return Statement(question, "bad", "The repair made the model worse.", reason, keep)
-    if helped and cost.value > -TOLERATED:
+    if worth_it:
         condition = "If the patch is no true sign of the class, use" if classes else "Use"
         return Statement(question, "good", "The repair helped.", reason, f"{condition} the repaired weights.")
     answer = "It helped, but may have cost accuracy." if helped else "The repair is not shown to help."
