@@ -1,4 +1,5 @@
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -6,9 +7,10 @@ import torch
 import torch.nn.functional as F
 
 import subreg_lib as sr
-from subreg_lib.attribution import picking, scores
+from subreg_lib.attribution import picking
 from subreg_lib.attribution.draft import Draft
-from subreg_lib.attribution.scores import margin
+from subreg_lib.attribution.scores import ScoreWeights, margin
+from subreg_lib.attribution.search import greedy_search
 from subreg_lib.attribution.views import Views, hide
 from subreg_lib.models import runtime
 from subreg_lib.models.prompts import add_prompts
@@ -26,7 +28,7 @@ def blobs(seed, count, size=32):
     return torch.cdist(pixels, centres).argmin(1).view(size, size)
 
 
-def estimates(model, images, regions, seed=0):
+def estimates(model, images, regions, seed=0, skipped=0):
     """For a random view of each image: its Views, keep, candidates, and the drafted change in class 0's margin."""
     with inference(model, "auto") as net:
         views = Views(net, images, torch.zeros(len(images), dtype=torch.long), regions, 0.0)
@@ -34,25 +36,25 @@ def estimates(model, images, regions, seed=0):
         keep, candidates = (torch.rand(views.pixels.shape, generator=generator) < chance for chance in (0.5, 0.7))
         candidates &= views.pixels > 0
         image = torch.arange(len(images))
-        logits, gains = Draft.of(views).gains(image, keep, candidates, partial(margin, targets=0 * image))
+        logits, gains = Draft.of(views, skipped).gains(image, keep, candidates, partial(margin, targets=0 * image))
         torch.testing.assert_close(logits, views.logits(image, keep))
     return views, keep, candidates, gains
 
 
-@pytest.mark.parametrize("aligned", [True, False])
+@pytest.mark.parametrize(("aligned", "skipped"), [(True, 0), (False, 1)])
 @pytest.mark.parametrize("variant", toys.VARIANTS)
-def test_estimates_are_the_plain_twins(variant, aligned):
+def test_estimates_are_the_plain_twins(variant, aligned, skipped):
     model = toys.vit(variant, depth=4).double()
     size, patch = model.patch_embed.img_size[0], model.patch_embed.patch_size[0]
     images = toys.pictures(2, (size, size), dtype=torch.float64)
     regions = [toys.grid(side, size) if aligned else blobs(side, 2 * side, size) for side in (2, 4)]
-    views, keep, candidates, gains = estimates(model, images, torch.stack(regions))
+    views, keep, candidates, gains = estimates(model, images, torch.stack(regions), skipped=skipped / 4)
     for i, region in candidates.nonzero()[:8].tolist():
         both = torch.stack([keep[i], keep[i] ^ (torch.arange(keep.shape[1]) == region)])
         view, candidate = hide(images[[i, i]], views.regions[[i, i]], both, views.fill)
         patches = F.max_pool2d((views.regions[i] == region)[None].float(), patch).flatten().nonzero()[:, 0]
         score = partial(margin, targets=torch.tensor([0]))
-        expected = reference.drafted_gain(model, view, candidate, patches + model.num_prefix_tokens, score, 1)
+        expected = reference.drafted_gain(model, view, candidate, patches + model.num_prefix_tokens, score, skipped)
         assert float(gains[i, region]) == pytest.approx(expected, abs=1e-9)
 
 
@@ -90,24 +92,59 @@ def test_every_reported_score_is_a_real_forward_pass(weights, regions):
 
 
 def test_with_everything_verified_and_no_look_ahead_it_is_the_exact_search(monkeypatch):
-    for name, value in {"SHORTLIST": 16, "TOLERANCE": -100, "MINOR": 0}.items():
+    for name, value in {"ROUNDS": (1, 15), "TOLERANCE": -100, "MINOR": 0, "FAR_AHEAD": (0, 0)}.items():
         monkeypatch.setattr(picking, name, value)
-    monkeypatch.setattr(scores, "LOOK_AHEAD", (0, 0))
     model, images = toys.vit().double(), toys.pictures(3)
     exact, drafted = (sr.explain(model, images, search=search) for search in ("exact", "draft"))
     assert [e.order.tolist() for e in drafted] == [e.order.tolist() for e in exact]
 
 
-def test_estimates_that_prove_wrong_bring_in_the_long_list(monkeypatch):
-    """The draft claims a wide lead for regions 0, 1 and 2, and is tested on those."""
-    claimed = torch.tensor([3.0, 2, 1, 0.5] + [0] * 12).double()
-    claimed = claimed.expand(2, -1)
-    monkeypatch.setattr(Draft, "gains", lambda self, at, keep, *_: (self.views.logits(at, keep), claimed[: len(at)]))
-    model, image, first = toys.vit().double(), toys.pictures(1), []
-    run = picking.Step.run
-    monkeypatch.setattr(picking.Step, "run", lambda self, wanted: first.append(wanted[0, 0]) or run(self, wanted))
-    sr.explain(model, image, search="draft")
-    assert [wanted.nonzero().flatten().tolist() for wanted in first[:2]] == [[0, 1, 2], [0, 1, 2, 3]]
+def kept_rounds(monkeypatch, claimed, real):
+    """The regions that each round of a first step runs, and its winner, given the drafted and the real gains."""
+    draft = SimpleNamespace(views=SimpleNamespace(pixels=torch.ones(1, 16), net=SimpleNamespace(dtype=torch.float64)))
+    picker, candidates = picking.DraftPicker(draft, ScoreWeights(1, 1, 0)), torch.ones(1, 16, dtype=torch.bool)
+    picker.gain[picking.KEPT, 0], picker.age = torch.tensor(claimed), 0 * picker.age
+    step, rounds = picking.Step(draft.views, ~candidates, None), []
+
+    def run(wanted):
+        new = wanted & step.score.isnan()
+        rounds.append(new.nonzero()[:, 2].tolist())
+        step.score[new] = torch.tensor(real).double()[rounds[-1]]
+
+    monkeypatch.setattr(step, "run", run)
+    winner = picker.best(step, candidates)
+    return [one for one in rounds if one], int(winner.int().argmax())
+
+
+FALLING = [1 - n / 100 for n in range(16)]
+
+
+@pytest.mark.parametrize(
+    ("claimed", "real", "rounds", "winner"),
+    [
+        ([1.0] + [0] * 15, [0.9] + [0] * 15, [[0]], 0),
+        ([0.01 * x for x in FALLING], [0.0] + [1] * 15, [[0]], 0),
+        ([1, 0.6] + [0] * 14, [0.5, 0.7] + [0] * 14, [[0], [1]], 1),
+        (FALLING, [0.1, 0.2] + [0] * 14, [[0], [1, 2], [3, 4]], 1),
+        (FALLING, [n / 100 for n in range(16)], [[0], [1, 2], [3, 4], [5, 6, 7, 8, 9]], 9),
+    ],
+    ids=["confirmed", "little at stake", "one rival", "ranked well", "ranked badly"],
+)
+def test_rivals_are_run_only_while_they_might_win(monkeypatch, claimed, real, rounds, winner):
+    assert kept_rounds(monkeypatch, claimed, real) == (rounds, winner)
+
+
+def test_removed_views_that_decide_nothing_are_run_together_and_only_for_deletion(monkeypatch):
+    model, sizes, logits = toys.vit().double(), [], Views.logits
+    monkeypatch.setattr(Views, "logits", lambda self, at, keep: sizes.append(len(at)) or logits(self, at, keep))
+    with inference(model) as net:
+        views = Views(net, toys.pictures(1), torch.tensor([0]), toys.grid(4)[None], 0.0)
+        (bare,) = greedy_search(views, search := sr.Search("draft", weights=(1, 1, 0)), deletion=False)
+        without = sizes.copy()
+        (whole,) = greedy_search(views, search)
+    assert sizes == [*without, *without, 17]
+    assert np.isnan(bare.removed).all()
+    assert np.isfinite(whole.removed).all()
 
 
 def test_it_is_nearly_as_good_as_greedy_with_far_fewer_passes(monkeypatch):

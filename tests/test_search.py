@@ -169,7 +169,7 @@ def test_a_candidate_that_cannot_win_gets_no_removed_view():
     model, seen = toys.Linear(torch.tensor([[0.0, 0], [0, 20]]), bias=-10), []
     model.register_forward_hook(lambda module, inputs, output: seen.append(len(output)))
     sr.explain(model, torch.ones(1, 2, 2), target=0, fill=0.0, search="exact", early_stop=True, **FLOAT32)
-    assert seen[-2:] == [4, 1]
+    assert seen[-3:] == [4, 1, 1]  # the last is the whole image, where the Deletion curve starts
 
 
 @pytest.mark.parametrize("cfg", [((0.5,) * 3, (0.5,) * 3), ((0.1, 0.2, 0.3), (0.2, 0.25, 0.5))])
@@ -180,7 +180,7 @@ def test_hidden_pixels_use_the_checkpoints_own_statistics(cfg):
     sr.explain(model, np.full((40, 40, 3), 255, np.uint8), target=0, **FLOAT32)
     mean, std = map(torch.tensor, cfg)
     assert torch.allclose(seen[0][0, :, 5, 5], -mean / std)
-    assert torch.allclose(seen[1][0, :, 5, 5], (1 - mean) / std)
+    assert torch.allclose(seen[-1][0, :, 5, 5], (1 - mean) / std)
 
 
 @pytest.mark.parametrize("make", [toys.vit, toys.resnet])

@@ -95,6 +95,12 @@ def test_evaluate_smooths_and_compares_maps_at_the_searchs_granularity(precise, 
     assert own.insertion.tolist() == pytest.approx(search.insertion.tolist(), abs=1e-9)
 
 
+def test_early_stop_means_nothing_to_a_smoothed_search(precise, data):
+    plain, stopped = (sr.evaluate(precise, data.test, 1, smooth=2, early_stop=stop, cache=False) for stop in (0, 1))
+    assert stopped.equals(plain)
+    assert stopped.search[0] == "draft"
+
+
 @pytest.mark.parametrize(
     "options", [{"smooth": 1}, {"smooth": 10**6}, {"smooth": 2.5}, {"smooth": 2, "regions": toys.grid(4)}]
 )

@@ -67,7 +67,7 @@ def test_the_curves_are_real_and_with_everything_run_it_is_the_exact_search(monk
             _, kept, removed = reference.psi(model, image, torch.from_numpy(e.regions), subsets, e.target)
         np.testing.assert_allclose([e.path.kept, e.path.removed], [kept, removed], atol=1e-9)
     monkeypatch.setattr(stale, "WIDTHS", [[49, 49]] * 4)
-    monkeypatch.setattr(scores, "LOOK_AHEAD", (0, 0))
+    monkeypatch.setattr(scores.ScoreWeights, "looking_ahead", scores.ScoreWeights.of_views)
     assert orders(model, images, **options) == orders(model, images, search="exact", **options)
 
 

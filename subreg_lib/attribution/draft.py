@@ -20,7 +20,6 @@ from subreg_lib.models.towers import Tower
 from subreg_lib.shapes import Heads, Keep, Labels, Logits, Scores, Tokens
 
 MAX_REGIONS_A_PATCH = 16  # on average; memory grows with its square
-SKIPPED_DEPTH = 1 / 4  # the first blocks' gradients are too noisy to help
 
 
 class _Attention(NamedTuple):
@@ -58,18 +57,22 @@ def _true_first(mask: Tensor) -> Tensor:
 
 
 class Draft:
-    """Its tables of patches and regions are on the host, so that a draft never waits for the device."""
+    """Its tables of patches and regions are on the host, so that a draft never waits for the device.
 
-    def __init__(self, views: Views, tower: Tower) -> None:
+    It is cheaper and rougher without the gradients of the first blocks, a `skipped` share of them.
+    """
+
+    def __init__(self, views: Views, tower: Tower, skipped: float = 0.0) -> None:
         self.views, self.tower, self.touches = views, tower, _touches(views, tower).cpu()
         self.crowding = float(self.touches.sum(2).float().mean(1).max())
         self.chunk = max(1, int(views.graph_chunk / max(1, self.crowding)))
         self.blocks = [layer for layer in tower.layers if not vit.is_prompt(layer)]
+        self.skipped = int(skipped * len(self.blocks))
 
     @classmethod
-    def of(cls, views: Views) -> Draft | None:
+    def of(cls, views: Views, skipped: float = 0.0) -> Draft | None:
         """None where the model is no ViT, or its patches are too crowded."""
-        draft = cls(views, views.tower) if views.tower else None
+        draft = cls(views, views.tower, skipped) if views.tower else None
         return draft if draft and draft.crowding <= MAX_REGIONS_A_PATCH else None
 
     @cached_property
@@ -122,8 +125,7 @@ class Draft:
         self, x: Tokens, targets: Labels, score: Callable[[Logits], Scores]
     ) -> tuple[Logits, list[_Attention], list[Any], Tokens]:
         """A real pass: logits, each block's attention, the score's gradients there and at the last output, and that."""
-        tower, blocks, attention = self.tower, self.blocks, []
-        skipped = int(SKIPPED_DEPTH * len(blocks))
+        tower, blocks, skipped, attention = self.tower, self.blocks, self.skipped, []
         with torch.no_grad():
             for layer in tower.layers:
                 if vit.is_prompt(layer):

@@ -72,6 +72,8 @@ class Explainer:
             precision = "float32"
         if smooth and method == SEARCH and not isinstance(search.regions, str):
             raise ValueError("smooth= cuts each moved copy afresh, so it cannot take a label map of your own.")
+        if smooth:  # each copy's search has a stop of its own
+            search = replace(search, early_stop=False)
         return cls(method, search, precision, smooth, settings)
 
     @property

@@ -18,11 +18,12 @@ from subreg_lib.shapes import Keep, Logits, Scores, Sides
 
 KEPT, REMOVED = 0, 1  # the two sides of a candidate: the subset shown alone, and the subset hidden
 
-# How a drafted search spends its passes; DraftPicker's methods give each its formula. These three are scores:
-TOLERANCE, SURPRISE, DRIFT = 0.012, 0.12, 0.015
-MAX_AGE = 4  # picks that one draft may serve
-MINOR = 1 / 4
-SHORTLIST, LONG_LIST = 3, 12
+FAR_AHEAD = (0.8, 0.5)  # see `ScoreWeights.looking_ahead`; looking further makes up for running fewer candidates
+ROUNDS = (1, 2, 2, 5)  # the most candidates that each round of a drafted step runs
+# DraftPicker's methods give each of the rest its formula.
+TOLERANCE, DRIFT = 0.025, 0.12  # these two are scores
+DOUBT, RISING, SHARED, MINOR = 0.15, 0.2, 0.25, 0.5
+MAX_AGE = (5, 24)  # picks that one draft of each side may serve
 type Weigh = Callable[..., Scores]
 
 
@@ -94,32 +95,35 @@ class ExactPicker:
             step.run(only(REMOVED, candidates))
         return best_of(step.score.nansum(0), candidates)
 
-    def finish(self, step: Step, candidates: Keep, winner: Keep, wanted: Sides) -> None:
-        step.run(wanted)
+    def learn(self, step: Step, winner: Keep) -> None:
         self.guess = _or(step.score[REMOVED], self.guess)
 
 
 class DraftPicker:
-    """Ranks the candidates by drafted gains, and spends real passes and new drafts only where much is at stake."""
+    """Lazy greedy: it runs the favourite by drafted gains, and then only those that might still beat it."""
 
-    def __init__(self, draft: Draft, weights: ScoreWeights) -> None:
-        self.draft, self.weigh = draft, weights.looking_ahead
+    def __init__(self, draft: Draft, weights: ScoreWeights, ahead: tuple[float, float] | None = None) -> None:
+        self.draft, self.weigh = draft, partial(weights.looking_ahead, by=ahead or FAR_AHEAD)
         self.gain = table(draft.views, 2)
-        self.regions = draft.views.pixels.count_nonzero(1)[:, None].cpu()
+        self.regions = draft.views.pixels.count_nonzero(1).cpu()
         # The rest are (side, image).
         self.used = torch.tensor([[weights.needs_kept], [weights.collaboration > 0]])
-        self.score = self.gain[..., 0] * torch.nan  # of the current views, where they have been run
-        self.age = torch.full_like(self.score, MAX_AGE)
+        self.score = torch.zeros_like(self.gain[..., 0])  # of the current views; an estimate where one was not run
+        self.age = torch.full_like(self.score, max(MAX_AGE))
 
     def _spread(self, candidates: Keep) -> Tensor:
         """s, (side, image): the deviation of the candidates' estimated gains. The estimates' errors grow with it."""
         gain = self.gain.masked_fill(~candidates, torch.nan)
         return (gain - gain.nanmean(2, keepdim=True)).square().nanmean(2).sqrt()
 
+    def _stake(self, candidates: Keep) -> Tensor:
+        """w, the root of the share of regions that is left: a late mistake lowers little of the curve."""
+        return (candidates.sum(1) / self.regions).sqrt()
+
     def _due(self, candidates: Keep) -> Tensor:
-        """Draft again once age * s > DRIFT, or at MAX_AGE. Each pick changes the view, and so outdates the gains."""
-        stale = (self.age >= MAX_AGE) | (self.age * self._spread(candidates) > DRIFT)
-        return stale & self.used & (candidates.sum(1) > 1)
+        """Draft again once age * s * w > DRIFT, or at MAX_AGE: each pick changes the view, and outdates the gains."""
+        drifted = self.age * self._spread(candidates) * self._stake(candidates) > DRIFT
+        return (drifted | (self.age >= torch.tensor(MAX_AGE)[:, None])) & self.used & (candidates.sum(1) > 1)
 
     def redraft(self, due: Tensor, chosen: Keep, candidates: Keep) -> Tensor:
         """New gains for these (side, image) views. Returns the views' real probabilities."""
@@ -133,50 +137,31 @@ class DraftPicker:
         self.score[due], self.gain[due], self.age[due] = measured[1], measured[2:].T, 0
         return measured[0]
 
+    def _gains(self, step: Step) -> Tensor:
+        """(side, image, region): real where a view was run. The other estimates move by SHARED of the mean error."""
+        error = step.score - self.score[..., None] - self.gain
+        return self.gain + _or(error, SHARED * error.nanmean(2, keepdim=True).nan_to_num())
+
     def best(self, step: Step, candidates: Keep) -> Keep:
+        """A rival is run if its estimate exceeds g + TOLERANCE / w - DOUBT * |s| - RISING * max(g, 0), for the best
+        real gain g so far. A lead too small to matter is not worth a pass, and large gains are the least sure."""
         if (due := self._due(candidates)).any():
             self.redraft(due, step.chosen, candidates)
-        # d = s * sqrt(1 + age / 2): how far off an estimate may be. Each pick since the draft adds its own error.
-        doubt = self._spread(candidates) * (1 + self.age / 2).sqrt()
-        total = self.gain.sum(0).masked_fill(~candidates, -torch.inf)
-        place = places(total, candidates)
-        sides = self._sides_worth_running(doubt)
+        spread, run = self._spread(candidates), torch.zeros_like(candidates)
+        sides = self.used & (spread >= MINOR * spread.amax(0))  # any other could hardly change the winner
+        lead = TOLERANCE / self._stake(candidates) - DOUBT * spread.norm(dim=0)
+        total, rivals, latest = self.gain.sum(0), candidates, run
+        for number, width in enumerate(ROUNDS, 1):
+            if number == len(ROUNDS):  # the long list pays only if the estimates ranked the leader as low as this
+                rivals &= (latest & best_of(total, run)).any(1, keepdim=True)
+            run |= (latest := rivals & (places(total, rivals) < width))
+            step.run(run & sides[..., None])
+            total = self._gains(step).sum(0)
+            gain = total.masked_fill(~run, -torch.inf).amax(1)
+            rivals = candidates & ~run & (total > (gain + lead - RISING * gain.relu())[:, None])
+        return best_of(total, run)
 
-        shortlist = candidates & ((place == 0) | (place < SHORTLIST) & self._could_win(total, doubt))
-        step.run(shortlist & sides & (shortlist.sum(1, keepdim=True) > 1))  # a lone favourite needs no check
-        surprised = self._surprised(step)
-        shortlist |= candidates & surprised & (place < (self.regions // 4).clamp(max=LONG_LIST))
-        step.run(shortlist & sides & surprised)
-        # On one side of one image the shortlist's figures are all real or all estimates, so they compare.
-        return best_of(_or(step.score, self.gain).sum(0), shortlist)
-
-    def _could_win(self, total: Tensor, doubt: Tensor) -> Keep:
-        """Those that trail the favourite by less than |d| - TOLERANCE, since a smaller gain is not worth a pass.
-
-        Where the kept side's d > SURPRISE / 2, all count: the probability is rising, and such picks decide Insertion.
-        """
-        close = total.amax(1, keepdim=True) - total < doubt.norm(dim=0)[:, None] - TOLERANCE
-        return close | (doubt[KEPT, :, None] > SURPRISE / 2)
-
-    def _sides_worth_running(self, doubt: Tensor) -> Tensor:
-        """Those with d > TOLERANCE / 2 and d > MINOR * the other side's. Any other could hardly change the winner."""
-        return ((doubt > TOLERANCE / 2) & (doubt > MINOR * doubt.amax(0)))[..., None]
-
-    def _surprised(self, step: Step) -> Tensor:
-        """Whether max e - min e > SURPRISE, for e = real - estimated on the kept views that were run.
-
-        An error that all share cannot reorder them. Errors this unequal can, so the winner may be further down.
-        """
-        error = step.score[KEPT] - self.gain[KEPT]
-        return (error.nan_to_num(-torch.inf).amax(1) - error.nan_to_num(torch.inf).amin(1) > SURPRISE)[:, None]
-
-    def finish(self, step: Step, candidates: Keep, winner: Keep, wanted: Sides) -> None:
-        """Real results replace the estimates, and the winner's views become the current ones."""
+    def learn(self, step: Step, winner: Keep) -> None:
+        """Real gains replace the estimates, and the winner's views become the current ones."""
         self.gain, self.age = _or(step.score - self.score[..., None], self.gain), self.age + 1
-        # A draft starts with a real pass, so one that the next step needs anyway also gives a missing result.
-        due = self._due(candidates & ~winner) & (wanted & step.score.isnan()).any(2)
-        if due.any():
-            step.probability[winner & due[..., None]] = self.redraft(due, step.chosen | winner, candidates & ~winner)
-            step.score[winner & due[..., None]] = self.score[due]
-        step.run(wanted)
-        self.score = step.score.where(winner, 0).sum(2)
+        self.score += self.gain.where(winner, 0).sum(2)

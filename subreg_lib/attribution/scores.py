@@ -1,6 +1,7 @@
 """The three scores of a subset of regions (paper A, Eqs. 1-4)."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from subreg_lib.checks import check_range
 from subreg_lib.shapes import Labels, Logits, Scores
 
-LOOK_AHEAD = (0.15, 0.1)  # a drafted search's weights of log consistency and log collaboration
+LOOK_AHEAD = (0.15, 0.1)  # weights of log consistency and log collaboration
 
 
 def consistency(kept: Logits, targets: Labels) -> Scores:
@@ -61,12 +62,14 @@ class ScoreWeights:
     def of_views(self, logits: Logits, targets: Labels, removed: Tensor) -> Scores:
         return torch.where(removed, self.of_removed(logits, targets), self.of_kept(logits, targets))
 
-    def looking_ahead(self, logits: Logits, targets: Labels, removed: Tensor) -> Scores:
-        """Eq. 4, plus a little of the logarithms of Eqs. 1 and 3: near 0 these are flat, and hide a good pick."""
+    def looking_ahead(
+        self, logits: Logits, targets: Labels, removed: Tensor, by: Sequence[float] = LOOK_AHEAD
+    ) -> Scores:
+        """Eq. 4, plus `by` times the logarithms of Eqs. 1 and 3: near 0 these are flat, and hide a good pick."""
         log_odds = margin(logits, targets)
         ahead = torch.where(
             removed,
-            LOOK_AHEAD[1] * self.collaboration * F.logsigmoid(-log_odds),
-            LOOK_AHEAD[0] * self.consistency * F.logsigmoid(log_odds),
+            by[1] * self.collaboration * F.logsigmoid(-log_odds),
+            by[0] * self.consistency * F.logsigmoid(log_odds),
         )
         return (self.of_views(logits, targets, removed) + ahead) / max(astuple(self))

@@ -15,6 +15,7 @@ from subreg_lib.attribution.scores import ScoreWeights, consistency
 from subreg_lib.attribution.stale import StalePicker
 from subreg_lib.attribution.views import Views
 from subreg_lib.checks import check_choice, check_range
+from subreg_lib.models.runtime import check_finite
 from subreg_lib.shapes import Images, LabelMaps
 
 KINDS = ("exact", "draft")
@@ -68,9 +69,8 @@ def greedy_search(
     size, everyone, pixels = views.regions[0].numel(), torch.arange(len(views.targets)), views.pixels.cpu()
     exists, chosen = pixels > 0, torch.zeros_like(pixels, dtype=torch.bool)
     blank = consistency(views.blank(), views.targets).cpu()
-    whole = consistency(views.logits(everyone, exists), views.targets).cpu() if deletion else blank * torch.nan
 
-    picks, kept, removed = [], [blank], [whole]
+    picks, hidden, kept, removed = [], [chosen], [blank], [blank * torch.nan]
     reached, picker = torch.zeros_like(exists[:, 0]), picker_for(views, search)
     while True:
         area = (pixels * chosen).sum(1)
@@ -83,18 +83,24 @@ def greedy_search(
             break
         step = Step(views, chosen, picker.weigh)
         winner = picker.best(step, candidates)
-        picker.finish(step, candidates, winner, winner.expand(2, -1, -1) if deletion else only(KEPT, winner))
+        step.run(only(KEPT, winner))
+        picker.learn(step, winner)
         chosen = chosen | winner
         picks.append(winner.int().argmax(1))
+        hidden.append(chosen)
         kept.append(step.probability[KEPT, everyone, picks[-1]])
         removed.append(step.probability[REMOVED, everyone, picks[-1]])
         if search.early_stop:
             reached |= kept[-1].double() >= search.threshold
 
-    order = torch.stack([everyone, *picks], 1)[:, 1:].numpy()
-    kept_curve, removed_curve = (torch.stack(curve, 1).double().numpy() for curve in (kept, removed))
-    regions = views.unmoved_regions.cpu().numpy()
+    curves, lengths = torch.stack([torch.stack(kept, 1), torch.stack(removed, 1)]).double(), chosen.sum(1)
+    if deletion:  # The removed views that no pick depended on have waited until now, since one large batch is faster.
+        image, picked = (curves[REMOVED].isnan() & (torch.arange(len(kept)) <= lengths[:, None])).nonzero().T
+        logits = views.logits(image, ~torch.stack(hidden)[picked, image])
+        check_finite(logits)
+        curves[REMOVED, image, picked] = consistency(logits, views.targets[views.send(image)]).cpu().double()
+    order, regions = torch.stack([everyone, *picks], 1)[:, 1:].numpy(), views.unmoved_regions.cpu().numpy()
     return [
-        SearchPath(regions[i], order[i, :length], kept_curve[i, : length + 1], removed_curve[i, : length + 1])
-        for i, length in enumerate(chosen.sum(1).tolist())
+        SearchPath(regions[i], order[i, :length], *curves[:, i, : length + 1].numpy())
+        for i, length in enumerate(lengths.tolist())
     ]

@@ -13,7 +13,7 @@ from subreg_lib.attribution.dense import correlations
 from subreg_lib.attribution.draft import Draft
 from subreg_lib.attribution.paths import SearchPath, heatmaps
 from subreg_lib.attribution.picking import KEPT, DraftPicker, table
-from subreg_lib.attribution.scores import ScoreWeights
+from subreg_lib.attribution.scores import LOOK_AHEAD, ScoreWeights
 from subreg_lib.attribution.search import Search, greedy_search
 from subreg_lib.attribution.views import Views
 from subreg_lib.shapes import Images, Labels, Maps, Scores
@@ -23,6 +23,7 @@ MAX_COPIES = 256
 MAX_ZOOM = 0.15  # as a logarithm
 STOP, AREA = 0.85, 0.45  # a copy's search ends at this probability or area, since later picks get little heat
 ROUNDS = 7  # of a drafted copy's search, to reach that area
+SKIPPED = 1 / 4  # of the blocks, whose gradients its drafts do without
 
 
 def moves(copies: int, cells: int) -> list[Transform]:
@@ -61,7 +62,7 @@ def smoothed(
 
 def search_maps(views: Views, search: Search, cells: int) -> Maps:
     """The copies' heat maps, blurred by a quarter of a cell: where a cell's edge falls says nothing."""
-    if search.kind == "draft" and (draft := Draft.of(views)):
+    if search.kind == "draft" and (draft := Draft.of(views, SKIPPED)):
         paths = rough_search(draft, search)
     else:
         paths = greedy_search(views, replace(search, threshold=STOP, early_stop=True), max_area=AREA)
@@ -72,7 +73,7 @@ def search_maps(views: Views, search: Search, cells: int) -> Maps:
 def rough_search(draft: Draft, search: Search) -> list[SearchPath]:
     """A mean forgives each copy's errors. So one draft serves several picks, and no estimate is checked."""
     views, pixels = draft.views, draft.views.pixels.cpu()
-    picker, exists = DraftPicker(draft, ScoreWeights(*search.weights)), pixels > 0
+    picker, exists = DraftPicker(draft, ScoreWeights(*search.weights), LOOK_AHEAD), pixels > 0
     stride, size = max(1, round(AREA * int(exists.sum(1).min()) / ROUNDS)), views.regions[0].numel()
     chosen, going, picks, curves = torch.zeros_like(exists), torch.ones_like(exists[:, 0]), [], []
     while going.any():

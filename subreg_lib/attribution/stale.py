@@ -7,7 +7,7 @@ from subreg_lib.attribution.picking import KEPT, REMOVED, Step, best_of, places,
 from subreg_lib.attribution.scores import ScoreWeights, consistency, margin
 from subreg_lib.attribution.views import Views
 from subreg_lib.models.runtime import gradient_at
-from subreg_lib.shapes import Keep, Sides
+from subreg_lib.shapes import Keep
 
 # A region's rank is its standardised stale gain, plus these times: the standardised gradient, the steps since it was
 # run, whether it borders any pick, and whether it borders the latest.
@@ -97,8 +97,7 @@ class StalePicker:
             step.run(shortlist.expand(2, -1, -1))
         return best_of(step.score.nansum(0), shortlist)
 
-    def finish(self, step: Step, candidates: Keep, winner: Keep, wanted: Sides) -> None:
-        step.run(wanted)
+    def learn(self, step: Step, winner: Keep) -> None:
         change, missed = _log_odds(step.probability) - _log_odds(self.curve[-1])[..., None], step.score.isnan()
         change[REMOVED] *= -1
         self.gain, self.age = self.gain.where(missed, change), (self.age + 1) * missed
