@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -20,7 +21,6 @@ measure.MODELS["DeiT-Ti"], create = "vit_tiny_patch16_224", measure.sr.load_mode
 measure.sr.load_model = lambda name, **options: create(name, patch_size=32, embed_dim=6, depth=1, **options)
 for name in ("search", "quality"):
     run.run_section(name, None, 2)
-run.plot(run.home() / "out" / "benchmark")
 """
 
 
@@ -34,8 +34,8 @@ def test_the_search_sections_run_offline(tmp_path):
     subprocess.run([sys.executable, "-c", SCRIPT], cwd=ROOT, env=os.environ | offline, check=True)
     times, quality = (pd.read_csv(tmp_path / f"out/benchmark/{name}.csv") for name in ("search", "quality"))
     assert times.note.str.contains("RANDOM WEIGHTS").all()
-    assert (quality.query("order == 'greedy'").agreement == 1).all()
-    assert (tmp_path / "out/benchmark/speed_quality.png").exists()
+    assert quality.random.all()
+    assert quality.picture.nunique() == 2
 
 
 def test_a_models_drafts_are_measured_once(tmp_path, monkeypatch, data):
@@ -49,6 +49,25 @@ def test_a_models_drafts_are_measured_once(tmp_path, monkeypatch, data):
         drafts.main(command)
         tables.append([pd.read_csv(tmp_path / f".home/out/benchmark/drafts_toy_{part}.csv") for part in drafts.PARTS])
     assert all(first.equals(again) for first, again in zip(*tables, strict=True))  # the times too
-    greedy, *_, draft = tables[0][0].itertuples()
-    assert (greedy.speedup, greedy.of_greedys_insertion, draft.images) == (1, 1, 2)
-    assert draft.insertion - greedy.insertion == pytest.approx(draft.insertion_change, abs=1e-4)
+    exact = sr.explain(model, sorted(tmp_path.glob("*.png")), search="exact", precision="float32")
+    assert tables[0][0].greedy_insertion.mean() == pytest.approx(np.mean([e.insertion for e in exact]), abs=0.02)
+
+
+def test_published_greedy_scores_serve_only_their_own_model_and_picture(tmp_path, monkeypatch):
+    monkeypatch.setenv("SUBREG_HOME", str(tmp_path))
+    monkeypatch.setattr(drafts, "PUBLISHED", tmp_path)
+    monkeypatch.setattr(drafts, "load", lambda seed: toys.vit(seed=int(seed)).to(drafts.DEVICE))
+    ours, other = (drafts.Bench(seed, None, 1) for seed in "12")
+    known, new = toys.pictures(2)
+    key = {"weights": ours.weights, "picture": drafts.picture_key(known), "precision": "float32"}
+    pd.DataFrame([key | dict.fromkeys(drafts.SCORES, 7)]).to_csv(tmp_path / "greedy.csv")
+    found = [bench.greedy(image)["greedy_insertion"] for bench, image in [(ours, known), (ours, new), (other, known)]]
+    assert found[0] == 7 > 1 >= max(found[1:])
+
+
+def test_a_summary_by_hand():
+    columns = {"seconds": [1, 3], "greedy_seconds": [20, 20], "insertion": [0.5, 0.7], "greedy_insertion": [0.7, 0.8]}
+    same = dict.fromkeys(["model", "search", "precision", "deletion", "greedy_deletion", "area", "greedy_area"], 0)
+    (found,) = drafts.summary(pd.DataFrame(columns | same))
+    expected = {"speedup": 10, "of_greedys_insertion": 0.8, "insertion_change": -0.15, "insertion_ci95": 0.098}
+    assert {name: found[name] for name in expected} == pytest.approx(expected)

@@ -7,110 +7,134 @@ It runs on the GPU if there is one. Each finished measurement is kept, so the sa
 
 import argparse
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
-import numpy as np
 import pandas as pd
 import torch
 from timm.data import ImageNetInfo
 
 import subreg_lib as sr
-from subreg_lib.attribution.paths import SearchPath
+from subreg_lib.models.loading import model_digest
 from subreg_lib.models.outputs import scores_in
 from subreg_lib.models.preprocessing import cfg_of
-from subreg_lib.storage import atomic, digest, home, read_json, write_json
+from subreg_lib.storage import CHECKOUT, atomic, digest, home, read_json, write_json
 from tests import reference
-from tests.benchmarks.measure import DEVICE, HARDWARE, MODELS, PRECISIONS, measure
+from tests.benchmarks.measure import DEVICE, HARDWARE, MODELS, PLAIN, PRECISIONS, load, measure, photographs, row
 
 KINDS = ("exact", "draft")
 TRANSFORMS = ["flip", "shift", "zoom", "tilt"]
 PARTS = ("quality", "batches", "overlap", "scaling")
+SCORES = ("insertion", "deletion", "area")
+BATCH = 5 if DEVICE.type == "cpu" else 64
+PUBLISHED = CHECKOUT / "data" / "results" / "benchmark"
+CODE = digest([path.read_text() for path in sorted((CHECKOUT / "subreg_lib" / "attribution").glob("*.py"))])
 
 
-def scores(path):
-    area = float(path.area[path.stop(sr.Search.threshold)])
-    return {"insertion": path.insertion(), "deletion": path.deletion(), "area": area}
+def scores(e):
+    return {"insertion": e.insertion, "deletion": e.deletion, "area": float(e.path.area[len(e.selected)])}
+
+
+def picture_key(image):
+    """Of its pixels as the model takes them, rounded so that every CPU agrees."""
+    return digest((100 * image).round().long().tolist())
+
+
+def plain_seconds(model, image, label, grid=None):
+    """Plain greedy does the same passes whatever the image. So one typical step is timed, and scaled by their count."""
+
+    def plain(views):
+        return scores_in(model(views), len(views))
+
+    plain.pretrained_cfg, regions = cfg_of(model), sr.Search(grid=grid).cut(model, image[None])[0]
+    count = int(regions.max()) + 1
+    subsets = [[*range(count // 3), r] for r in range(count // 3, count)]  # the batch that the mean view is run in
+    with torch.no_grad():
+        step = measure(partial(reference.psi, plain, image, regions, subsets, int(label)))
+    return step.seconds * count * (count + 1) / 2 / len(subsets)
+
+
+def summary(rows):
+    """`Bench.quality` as means. A change is from greedy's, with its 95% interval."""
+    for (model, search, precision), own in rows.groupby(["model", "search", "precision"], sort=False):
+        found = {"model": model, "search": search, "precision": precision, "images": len(own)}
+        found |= {"seconds": own.seconds.mean(), "speedup": own.greedy_seconds.sum() / own.seconds.sum()}
+        found["of_greedys_insertion"] = own.insertion.sum() / own.greedy_insertion.sum()
+        for name in SCORES:
+            change = own[name] - own[f"greedy_{name}"]
+            found |= {name: own[name].mean(), f"{name}_change": change.mean(), f"{name}_ci95": 1.96 * change.sem()}
+        yield found
 
 
 class Bench:
-    def __init__(self, args):
-        self.args, self.name = args, MODELS.get(args.model, args.model)
-        zero_shot = any(kind in self.name.partition(":")[2] for kind in ("clip", "siglip"))
+    def __init__(self, name, folder, count, precisions=PRECISIONS, counts=(10, 100, 1000)):
+        self.name, self.folder, self.count, self.precisions, self.counts = name, folder, count, precisions, counts
+        zero_shot = any(kind in MODELS.get(name, name).partition(":")[2] for kind in ("clip", "siglip"))
         options = {"classes": ImageNetInfo().label_names(), "template": "a photo of a {}"} if zero_shot else {}
-        self.model = sr.load_model(self.name, **options)
-        self.test = sr.load_dataset(args.data, labels=False).test.spread(args.images)
-        self.images = sr.load_batch(self.model, self.test).images.to(DEVICE)
-        self.warm = set()
+        self.model = load(name, **options)
+        self.weights, self.warm = model_digest(self.model), set()
+
+    @cached_property
+    def photographs(self):
+        return photographs(self.model, self.folder, self.count)
+
+    @cached_property
+    def test(self):
+        return sr.load_dataset(self.folder, labels=False).test.spread(self.count)
 
     def stored(self, compute, *key):
-        """A measurement is kept for this model, machine and these pictures. Delete the folder to measure again."""
-        file = home() / "cache" / "drafts" / f"{digest(self.name, HARDWARE, self.test.fingerprint(), key)}.json"
+        """Kept for this model and machine. Delete the folder to measure again."""
+        file = home() / "cache" / "drafts" / f"{digest(self.weights, HARDWARE, key)}.json"
         if not file.exists():
             write_json(file, compute())
-            print(*key, flush=True)
         return read_json(file)
 
-    def timed(self, images, kind, precision):
-        explain = partial(sr.explain, self.model, images, search=kind, precision=precision)
-        if (key := (len(images), kind, precision)) not in self.warm:  # kernels are built for each new shape
-            self.warm.add(key)
-            explain(**{"threshold": 0, "early_stop": True} if DEVICE.type == "cpu" else {})
-        return measure(explain)
-
     def greedy(self, image):
-        def plain(views):
-            return scores_in(self.model(views), len(views))
+        """Greedy's scores take too long to find twice, so the published ones serve for the same model and picture."""
+        key = {"weights": self.weights, "picture": picture_key(image)}
+        known = pd.read_csv(PUBLISHED / "greedy.csv", dtype=dict.fromkeys(key, str)).set_index(list(key))
+        if (at := tuple(key.values())) in known.index:
+            found = known.loc[at, ["precision", *SCORES]].to_dict()
+        else:
+            exact = partial(sr.explain, self.model, image, search="exact", precision="float32")
+            found = {"precision": "float32"} | self.stored(lambda: scores(exact()), key["picture"])
+        return key | {f"greedy_{name}": value for name, value in found.items()}
 
-        plain.pretrained_cfg, regions = cfg_of(self.model), sr.Search().cut(self.model, image[None])[0]
-        with torch.no_grad():
-            search = partial(reference.search, plain, image, regions, int(plain(image[None]).argmax()))
-        if "greedy" not in self.warm:
-            self.warm.add("greedy")
-            search(stop_at=0 if DEVICE.type == "cpu" else None)
-        seconds, _, (order, kept, removed) = measure(search)
-        curves = order, [removed[-1], *kept], [kept[-1], *removed]
-        return {"seconds": seconds, **scores(SearchPath(regions.cpu().numpy(), *map(np.array, curves)))}
+    def timed(self, images, labels, kind, precision):
+        """The search, and straight after it plain greedy, so that a drift in the machine's speed hits both alike."""
 
-    def ours(self, image, kind, precision):
-        found = self.timed(image[None], kind, precision)
-        return {"seconds": found.seconds, **scores(found.result[0].path)}
+        def run():
+            explain = partial(sr.explain, self.model, images, search=kind, precision=precision)
+            if (key := (len(images), kind, precision)) not in self.warm:  # kernels are built for each new shape
+                self.warm.add(key)
+                explain(**{"threshold": 0, "early_stop": True} if DEVICE.type == "cpu" else {})
+            seconds, peak_gb, found = measure(explain)
+            theirs = plain_seconds(self.model, images[0], labels[0])
+            return {"seconds": seconds / len(images), "peak_gb": peak_gb, "greedy_seconds": theirs, **scores(found[0])}
+
+        return self.stored(run, CODE, list(map(picture_key, images)), kind, precision)
 
     def quality(self):
-        """Each picture alone, the searches taking turns. A change is from greedy's, with its 95% interval."""
-        rows = []
-        for i, image in enumerate(self.images):
-            rows.append(self.stored(partial(self.greedy, image), i, "greedy") | {"search": "greedy", "precision": ""})
+        """A row for each picture, searched alone."""
+        for image, label in zip(*self.photographs, strict=True):
             for kind in KINDS if DEVICE.type == "cuda" else KINDS[1:]:  # on a CPU, exact is nearly as dear as greedy
-                for precision in self.args.precision:
-                    found = self.stored(partial(self.ours, image, kind, precision), i, kind, precision)
-                    rows.append(found | {"search": kind, "precision": precision})
-        groups = dict(iter(pd.DataFrame(rows).groupby(["search", "precision"], sort=False)))
-        greedy = groups["greedy", ""].reset_index()
-        for (kind, precision), own in groups.items():
-            found = {"search": kind, "precision": precision or "float32", "images": len(own)}
-            found |= {"seconds": own.seconds.mean(), "speedup": greedy.seconds.sum() / own.seconds.sum()}
-            found["of_greedys_insertion"] = own.insertion.sum() / greedy.insertion.sum()
-            for name in ("insertion", "deletion", "area"):
-                change = own.reset_index()[name] - greedy[name]
-                found |= {name: own[name].mean(), f"{name}_change": change.mean(), f"{name}_ci95": 1.96 * change.sem()}
-            yield found
+                for precision in self.precisions:
+                    found = self.timed(image[None], label[None], kind, precision) | self.greedy(image)
+                    yield {"model": self.name, "search": kind, "precision": precision, **found, "random": load.random}
 
     def batches(self):
-        """All the pictures in one call, which a GPU needs to be busy."""
-
-        def run(kind, precision):
-            found = self.timed(self.images, kind, precision)
-            return {"seconds_an_image": found.seconds / len(self.images), "peak_gb": found.peak_gb}
-
-        for precision in self.args.precision:
-            for kind in KINDS:
-                found = self.stored(partial(run, kind, precision), "batch", kind, precision)
-                yield {"search": kind, "precision": precision, "batch": len(self.images), **found}
+        """Several pictures in one call, which a GPU needs to be busy."""
+        for precision in self.precisions:
+            for kind in KINDS if DEVICE.type == "cuda" else KINDS[1:]:
+                parts = zip(*(x.split(BATCH) for x in self.photographs), strict=True)
+                runs = pd.DataFrame(self.timed(*part, kind, precision) for part in parts)
+                ours, count = runs.agg({"seconds": "mean", "peak_gb": "max"}), len(self.photographs[0])
+                against = PLAIN, runs.greedy_seconds.mean(), f"n = {count}"
+                yield row(f"{kind} search, an image", self.name, min(BATCH, count), precision, ours, *against)
 
     def overlap(self):
         """How far the stability figures move when the drafted search measures them. `evaluate` keeps its own rows."""
         evaluate = partial(sr.evaluate, self.model, self.test, metrics=["overlap"], transforms=TRANSFORMS, workers=0)
-        for precision in self.args.precision:
+        for precision in self.precisions:
             rows = {kind: evaluate(search=kind, precision=precision) for kind in KINDS}
             table = sr.compare(rows, [name for name in rows["exact"] if name.endswith("iou") or name == "area"])
             yield from table.reset_index().assign(precision=precision).to_dict("records")
@@ -122,9 +146,9 @@ class Bench:
             found = measure(partial(sr.evaluate, self.model, many, workers=0, **options))
             return {"seconds_an_image": found.seconds / count, "peak_gb": found.peak_gb}
 
-        for precision in self.args.precision:
-            for count in self.args.counts:
-                found = self.stored(partial(run, count, precision), "scaling", count, precision)
+        for precision in self.precisions:
+            for count in self.counts:
+                found = self.stored(partial(run, count, precision), CODE, self.test.fingerprint(), count, precision)
                 yield {"images": count, "precision": precision, **found}
 
 
@@ -137,12 +161,14 @@ def main(argv=None):
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--counts", nargs="+", type=int, default=[10, 100, 1000], help="of pictures, for scaling")
     args = parser.parse_args(argv)
-    bench, stem = Bench(args), "".join(c if c.isalnum() else "_" for c in args.model.lower())
+    bench = Bench(args.model, args.data, args.images, args.precision, args.counts)
+    stem = "".join(c if c.isalnum() else "_" for c in args.model.lower())
     for part in args.only:
         table = pd.DataFrame(getattr(bench, part)()).assign(model=args.model, hardware=HARDWARE)
         with atomic(home() / "out" / "benchmark" / f"drafts_{stem}_{part}.csv") as scratch:
             table.to_csv(scratch, index=False, float_format="%.5g")
-        print(table.to_string(index=False, float_format="{:.3f}".format), flush=True)
+        shown = pd.DataFrame(summary(table)) if part == "quality" else table
+        print(shown.to_string(index=False, float_format="{:.3f}".format), flush=True)
 
 
 if __name__ == "__main__":

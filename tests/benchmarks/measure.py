@@ -13,6 +13,7 @@ from PIL import Image
 
 import subreg_lib as sr
 from subreg_lib.data.pictures import image_names, read_image
+from subreg_lib.models.outputs import scores_in
 from subreg_lib.models.runtime import native_bfloat16
 from subreg_lib.objective import Objective
 from subreg_lib.parallel import own_device
@@ -37,8 +38,10 @@ PLAIN = "plain transcription, float32"
 def load(name, **options):
     """The checkpoint, from the hub or its cache. With neither at hand, random weights, and every row says so."""
     try:
-        return sr.load_model(MODELS[name], **options)
+        return sr.load_model(MODELS.get(name, name), **options)
     except OSError:
+        if name not in MODELS:
+            raise
         load.random = True
         return sr.load_model(MODELS[name], pretrained=False, **options)
 
@@ -48,7 +51,7 @@ load.random = False
 
 def _pictures(folder):
     if folder:
-        return (read_image(Path(folder) / name) for name in image_names(Path(folder))[:100])
+        return (read_image(Path(folder) / name) for name in image_names(Path(folder))[:200])
     whole = [Image.fromarray(getattr(skimage.data, name)()) for name in ("coffee", "chelsea", "rocket", "astronaut")]
     return (p.crop((4 * n, 0, p.width, p.height - 4 * n)) for n in range(8) for p in whole)
 
@@ -59,7 +62,7 @@ def photographs(model, folder, count):
     for picture in _pictures(folder):
         image = sr.preprocess(model, picture).to(DEVICE)
         with torch.no_grad():
-            probability, label = model(image[None])[0].softmax(0).max(0)
+            probability, label = scores_in(model(image[None]), 1)[0].softmax(0).max(0)
         (sure if probability > 0.8 else others).append((image, label))
         if len(sure) == count:
             break

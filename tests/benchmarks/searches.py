@@ -2,136 +2,53 @@
 
 from functools import partial
 
-import numpy as np
-import torch
 import torch.nn.functional as F
 
 import subreg_lib as sr
-from subreg_lib.attribution.paths import SearchPath, trace
 from subreg_lib.attribution.regions import label_maps
-from subreg_lib.attribution.views import Views
-from subreg_lib.metrics.overlap import QUARTER, iou
-from subreg_lib.models.loading import model_digest
-from subreg_lib.models.runtime import inference
-from subreg_lib.storage import digest, home, read_json, write_json
 from tests import reference
-from tests.benchmarks.measure import (
-    DEIT,
-    PLAIN,
-    PRECISIONS,
-    VIT_B,
-    Measured,
-    load,
-    measure,
-    our_step,
-    photographs,
-    row,
-    step,
-)
-
-BATCH = 5
-
-
-def grid(model, image, side=7):
-    return label_maps(model, image[None], "grid", side)[0]
-
-
-def stored_path(model, image, precision):
-    """The file of a greedy order, which is too dear to find twice."""
-    return home() / "cache" / "benchmark" / f"{digest(model_digest(model), image.tolist(), precision)}.json"
-
-
-def plain_search(model, image, label):
-    order, kept, removed = reference.search(model, image, grid(model, image), label)
-    found = {"order": order, "kept": [removed[-1], *kept], "removed": [kept[-1], *removed]}
-    write_json(stored_path(model, image, "float32"), found)
-    return order
-
-
-def timings(name, folder, count, batch, singles):
-    """The transcription does the same passes whatever the image, so it is timed on the first of each batch."""
-    model = load(name)
-    images, labels = photographs(model, folder, count)
-    for precision in PRECISIONS:  # a warm-up
-        sr.explain(model, images[0], grid=2, search="draft", precision=precision)
-    ours = {}
-    for turn, (part, label) in enumerate(zip(images.split(batch), labels[::batch], strict=True)):  # against drift
-        plain = measure(partial(plain_search, model, part[0], int(label)))
-        for precision in PRECISIONS:
-            for kind, some in [("draft", part)] + [("exact", part[:1]), ("draft", part[:1])] * (turn < singles):
-                found = measure(partial(sr.explain, model, some, search=kind, precision=precision))
-                ours.setdefault((kind, len(some), precision), []).append((found, plain))
-    for (kind, size, precision), runs in ours.items():
-        searched = size * len(runs)
-        mean = Measured(sum(found.seconds for found, _ in runs) / searched, max(found.peak_gb for found, _ in runs))
-        same = sum(found.result[0].order.tolist() == plain.result for found, plain in runs)
-        note = f"n = {searched}" + f", {same} in the same order" * (kind == "exact")
-        theirs = np.mean([plain.seconds for _, plain in runs])
-        yield row(f"{kind} search, an image", name, size, precision, mean, PLAIN, theirs, note)
+from tests.benchmarks.drafts import Bench, plain_seconds
+from tests.benchmarks.measure import DEIT, PLAIN, PRECISIONS, VIT_B, load, measure, our_step, photographs, row, step
 
 
 def search(folder, images):
-    yield from timings(DEIT, folder, images, BATCH, singles=1)
+    yield from Bench(DEIT, folder, images).batches()
 
 
 def search_vit_b(folder, images):
-    yield from timings(VIT_B, folder, 2, 2, singles=0)
-
-
-def _greedy(model, image, precision):
-    """The exact search's path at this precision, unless a timing has left the transcription's."""
-    if not (file := stored_path(model, image, precision)).exists():
-        path = sr.explain(model, image, search="exact", precision=precision).path
-        write_json(file, {name: getattr(path, name).tolist() for name in ("order", "kept", "removed")})
-    stored = read_json(file)
-    return SearchPath(grid(model, image).cpu().numpy(), **{name: np.array(values) for name, values in stored.items()})
-
-
-def _by_gradcam(model, image, label):
-    """The same regions in the order of their mean Grad-CAM: what no search at all gives."""
-    heat, regions = torch.from_numpy(sr.explain(model, image, method="gradcam").heatmap), grid(model, image).cpu()
-    rank = regions.flatten().bincount(heat.flatten()).argsort(descending=True, stable=True).argsort()
-    with inference(model) as net:
-        return trace(Views(net, image[None], label[None], rank[regions][None], "black"))[0]
-
-
-def qualities(name, folder, count, precisions):
-    model = load(name)
-    for number, (image, label) in enumerate(zip(*photographs(model, folder, count), strict=True)):
-        paths = {"greedy": (greedy := _greedy(model, image, precisions[0]))}
-        paths |= {f"draft, {p}": sr.explain(model, image, search="draft", precision=p).path for p in precisions}
-        paths |= {"Grad-CAM order": _by_gradcam(model, image, label)} if name == DEIT else {}
-        for kind, path in paths.items():
-            quarter = int((path.area >= QUARTER).argmax())
-            scores = {
-                "insertion": path.insertion(),
-                "deletion": path.deletion(),
-                "area": path.area[path.stop(sr.Search.threshold)],
-            }
-            scores["agreement"] = iou(path.mask(quarter), greedy.mask(quarter))
-            yield {"model": name, "image": number, "order": kind, **scores, "random_weights": load.random}
+    yield from Bench(VIT_B, folder, 2).batches()
 
 
 def quality(folder, images):
-    yield from qualities(DEIT, folder, images, PRECISIONS)
+    yield from Bench(DEIT, folder, images).quality()
 
 
 def quality_vit_b(folder, images):
-    yield from qualities(VIT_B, folder, min(images, 10), PRECISIONS[-1:])
+    yield from Bench(VIT_B, folder, min(images, 10)).quality()
+
+
+def exact(folder, images):
+    model = load(DEIT)
+    (image,), (label,) = photographs(model, folder, 1)
+    plain = measure(partial(reference.search, model, image, grid(model, image), int(label)))
+    for precision in PRECISIONS:
+        ours = measure(partial(sr.explain, model, image, search="exact", precision=precision))
+        note = f"n = 1, {ours.result.order.tolist() == plain.result[0]:d} in the same order"
+        yield row("exact search, an image", DEIT, 1, precision, ours, PLAIN, plain.seconds, note)
 
 
 def fine_grid(folder, images):
-    """196 regions. The transcription is timed on three of its steps, and scaled by its count of views."""
     model = load(DEIT)
     (image,), (label,) = photographs(model, folder, 1)
-    steps = [[[*range(done), r] for r in range(done, 196)] for done in (32, 98, 164)]
-    with torch.no_grad():
-        sample = measure(lambda: [reference.psi(model, image, grid(model, image, 14), s, int(label)) for s in steps])
-    theirs = sample.seconds * (196 * 197 / 2) / sum(map(len, steps))
+    theirs = plain_seconds(model, image, label, 14)
     for precision in PRECISIONS:
         ours = measure(partial(sr.explain, model, image, grid=14, search="draft", precision=precision))
-        note = f"Insertion {ours.result.insertion:.2f}; the transcription's time is scaled up from three steps"
+        note = f"Insertion {ours.result.insertion:.2f}"
         yield row("draft search, 196 regions", DEIT, 1, precision, ours, PLAIN, theirs, note)
+
+
+def grid(model, image):
+    return label_maps(model, image[None], "grid", 7)[0]
 
 
 def ranking(folder, images):
