@@ -5,9 +5,9 @@ from functools import cache, partial
 
 import pandas as pd
 
-from subreg_lib.comparison import paired_change
 from subreg_lib.study import Results, planted
 from subreg_lib.study.tables import LABELS, OURS
+from tests.benchmarks.drafts import SCORES, summary
 from tests.toys import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -56,26 +56,26 @@ def timings(*sections, against=False):
     return _shown(frame, **named, **rest, speedup="{:.1f}x", peak_gb="{:.1f}", note="{}")
 
 
+def drafted():
+    return pd.DataFrame(summary(benchmark("quality", "quality_vit_b")))
+
+
 def headline():
-    frame = benchmark("search", "search_vit_b", "fine_grid", "ranking").sort_values("batch", kind="stable")
-    frame = frame.groupby(["operation", "model", "precision"]).tail(1).sort_index()
-    frame["cell"] = [f"{row.speedup:.1f}x ({row.seconds:.3g} s)" for row in frame.itertuples()]
-    wide = frame.pivot_table("cell", ["operation", "model"], "precision", "first", sort=False).reset_index()
-    return wide.rename(columns={"operation": "Operation", "model": "Model"}).fillna("")
+    frame = drafted()
+    each = frame.itertuples()
+    frame["cell"] = [f"{x.speedup:.1f}x ({x.seconds:.3g} s) at {x.of_greedys_insertion:.1%}" for x in each]
+    wide = frame.pivot_table("cell", "model", "precision", "first", sort=False)
+    return wide.rename_axis("Model").reset_index().fillna("")
 
 
 def quality():
-    rows = []
-    for model, scores in benchmark("quality", "quality_vit_b").groupby("model"):
-        greedy = scores[scores.order == "greedy"]
-        for order, own in scores.groupby("order", sort=False):
-            row = {"Model": model, "Order": order, "Images": len(own)}
-            for metric in ("insertion", "deletion", "area"):
-                change = " ({:+.3f} ± {:.3f})".format(*paired_change(own, greedy, metric))
-                row[metric.title()] = f"{own[metric].mean():.3f}" + change * (order != "greedy")
-            row["Of greedy's Insertion"] = f"{own.insertion.mean() / greedy.insertion.mean():.1%}"
-            rows.append(row | {"Agreement": f"{own.agreement.mean():.2f}"})
-    return pd.DataFrame(rows)
+    frame = drafted()
+    shown = _shown(frame, model="{}", precision="{}", images="{}", seconds="{:.3g}", speedup="{:.1f}x")
+    shown["Of greedy's Insertion"] = frame.of_greedys_insertion.map("{:.1%}".format)
+    for name in SCORES:
+        parts = frame[[name, f"{name}_change", f"{name}_ci95"]].to_numpy()
+        shown[name.title()] = ["{:.3f} ({:+.3f} ± {:.3f})".format(*row) for row in parts]
+    return shown
 
 
 def consistency():
@@ -121,7 +121,8 @@ TABLES = {name: partial(study, name) for name in (path.stem for path in (ROOT / 
     **{f"claims_{by.lower()}": partial(verdicts, "cub20", by) for by in ("A", "B", "Ours")},
     "claims_imagenet": partial(verdicts, "imagenet1k_sample", "B"),
     "headline_speed": headline,
-    "searches": partial(timings, "search", "search_vit_b", "fine_grid", "ranking"),
+    "searches": partial(timings, "search", "fine_grid"),
+    "exact": partial(timings, "exact", "ranking"),
     "peers": partial(timings, "cams", "attention_maps", "losses", against=True),
     "workflow": partial(timings, "workflow", "scaling", "memory"),
     "consistency": consistency,

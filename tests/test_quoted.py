@@ -104,5 +104,5 @@ def test_the_prose_on_imagenet_and_speed_quotes_its_results():
         f"on {maps['Score-CAM', 'ResNet-18']} for ResNet-18 and {maps['Score-CAM', 'ViT-B/16']} for ViT-B",
         f"equivariance is on {moved['Grad-CAM', 'ViT-B/16']}.",
     )
-    (hardware,) = quoted.benchmark("search", "search_vit_b", "fine_grid", "ranking").hardware.unique()
+    (hardware,) = quoted.benchmark("quality", "quality_vit_b").hardware.unique()
     says("README.md", f"on {hardware}", f"{2 * sum(range(50)):,} forward passes for 49 regions")

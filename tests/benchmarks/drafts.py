@@ -8,6 +8,7 @@ It runs on the GPU if there is one. Each finished measurement is kept, so the sa
 import argparse
 from dataclasses import replace
 from functools import cached_property, partial
+from statistics import fmean
 
 import pandas as pd
 import torch
@@ -108,7 +109,7 @@ class Bench:
                 self.warm.add(key)
                 explain(**{"threshold": 0, "early_stop": True} if DEVICE.type == "cpu" else {})
             seconds, peak_gb, found = measure(explain)
-            theirs = plain_seconds(self.model, images[0], labels[0])
+            theirs = fmean(map(partial(plain_seconds, self.model), images, labels, strict=True))
             return {"seconds": seconds / len(images), "peak_gb": peak_gb, "greedy_seconds": theirs, **scores(found[0])}
 
         return self.stored(run, CODE, list(map(picture_key, images)), kind, precision)
