@@ -13,7 +13,7 @@ from subreg_lib.checks import check_choice
 from subreg_lib.config import Config
 from subreg_lib.data.images import ImageSet
 from subreg_lib.losses.base import Regulariser, Seeds, Terms
-from subreg_lib.losses.consistency import ConsistencyLoss
+from subreg_lib.losses.consistency import ConsistencyLoss, safe_weight
 from subreg_lib.losses.gradcam import ContrastiveGradCAMLoss, GradCAMConsistencyLoss
 from subreg_lib.losses.mirror import MirrorConsistencyLoss
 from subreg_lib.losses.ranking import SubmodularRankingLoss
@@ -39,10 +39,10 @@ def _mirror(c: Config, start: nn.Module) -> Regulariser:
     )
 
 
-def _consistency(c: Config, start: nn.Module) -> Regulariser:
+def _consistency(c: Config, start: nn.Module, images: ImageSet | None = None) -> Regulariser:
     shared = c.model_dump(include=_OF_VIEWS)
     recipe: dict[str, Any] = {
-        "weight": c.consistency_weight,
+        "weight": safe_weight(c.consistency_weight, start, images, c.precision) if images else c.consistency_weight,
         "anchor": c.consistency_anchor,
         "sharpen": c.consistency_sharpen,
     }
@@ -97,7 +97,8 @@ class Objective(nn.Module):
         super().__init__()
         self.model, self.precision = model, config.precision
         self.parts: list[tuple[Regulariser, float]] = []
-        names, known = [], REGULARISERS | {"transplant": partial(_transplant, images)}  # it also needs the images
+        with_images = {"transplant": partial(_transplant, images), "consistency": partial(_consistency, images=images)}
+        names, known = [], REGULARISERS | with_images
         for one in method.split("+") if isinstance(method, str) else [method] if callable(method) else method:
             if not callable(one):
                 check_choice("training method", one, ["baseline", *known])

@@ -12,6 +12,7 @@ from tests.toys import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RESULTS = ROOT / "data" / "results"
+MOVED = "cub20_transforms"
 
 
 def published(profile, name):
@@ -21,11 +22,17 @@ def published(profile, name):
     return pd.DataFrame(rows, columns=header)
 
 
-def study(name, *columns):
-    """Our rows of a cub20 table; by default all its columns."""
-    frame = published("cub20", name)
+def study(name, *columns, profile="cub20"):
+    """Our rows of a table; by default all its columns."""
+    frame = published(profile, name)
     frame = frame[frame.Source == OURS].drop(columns=["Source", "Model"])
     return frame[["Method", *columns]] if columns else frame
+
+
+def headline_results():
+    columns = "Seeds", "Flip", "Shift", "Zoom", "Tilt", "Mean", "Chance", "Accuracy", "Insertion", "Deletion"
+    frame = study("transforms", *columns, profile=MOVED)
+    return frame.apply(lambda cells: cells if cells.name == "Mean" else cells.str.split(" ±").str[0])
 
 
 def verdicts(profile, by):
@@ -78,16 +85,6 @@ def quality():
     return shown
 
 
-def consistency():
-    tried = pd.read_csv(RESULTS / "consistency_tuning.csv").set_index("recipe")
-    names = {"cross-entropy, 8 epochs": "More cross-entropy", "every view anchored": "Consistency"}
-    columns = {f"{name}_quarter_iou": name.title() for name in ("flip", "shift", "zoom", "tilt", "mean")}
-    columns |= {"mean_chance_iou": "Chance", "accuracy_5_views": "Accuracy"}
-    columns |= {name: name.title() for name in ("unreached", "insertion", "deletion")}
-    shown = tried.loc[list(names), list(columns)].rename(index=names, columns=columns)
-    return shown.map("{:.2f}".format).rename_axis("8 epochs of").reset_index()
-
-
 def smoothing():
     names = {"search": "Search", "search, smooth=16": "Search, smooth=16"} | LABELS
     columns = {
@@ -115,9 +112,10 @@ def projection():
 
 
 TABLES = {name: partial(study, name) for name in (path.stem for path in (ROOT / "figures/cub20").glob("*.md"))} | {
-    "headline_results": partial(
-        study, "a_table1", "Accuracy", "Stability", "Flip IoU", "Area", "Insertion", "Deletion"
-    ),
+    "headline_results": headline_results,
+    **{name: partial(study, name, profile=MOVED) for name in ("transforms", "transforms_paired", "trade_off")},
+    **{f"{name}_224": partial(study, name, profile="imagenette") for name in ("transforms", "transforms_paired")},
+    "claims_transforms": partial(verdicts, MOVED, "Ours"),
     **{f"claims_{by.lower()}": partial(verdicts, "cub20", by) for by in ("A", "B", "Ours")},
     "claims_imagenet": partial(verdicts, "imagenet1k_sample", "B"),
     "headline_speed": headline,
@@ -125,7 +123,6 @@ TABLES = {name: partial(study, name) for name in (path.stem for path in (ROOT / 
     "exact": partial(timings, "exact", "ranking"),
     "peers": partial(timings, "cams", "attention_maps", "losses", against=True),
     "workflow": partial(timings, "workflow", "scaling", "memory"),
-    "consistency": consistency,
     "alarms": lambda: planted.alarms(shortcuts("shortcuts")).reset_index(),
     "repairs": repairs,
     "smoothing": smoothing,

@@ -65,7 +65,7 @@ def test_the_prose_on_cub_quotes_its_results():
     baseline, subr = (Config.from_profile("cub20", run) for run in ("baseline", "subr"))
     size = subr.model_options["img_size"]
     side = grid_side(torch.zeros(1, 3, size, size), subr.grid)
-    says("README.md", f"at {size} px, {table.Seeds.min():.0f} seeds", f"gains {ours / theirs:.1f} times")
+    says("README.md", f"gains {ours / theirs:.1f} times")
     says(
         "docs/results.md",
         f"gains {ours:.3f} Stability, {ours / theirs:.1f} times the ranking loss's {theirs:.3f}",
@@ -75,6 +75,20 @@ def test_the_prose_on_cub_quotes_its_results():
         f"adds {subr.epochs} on",
         f"weight of {subr.subr_weight} and",
     )
+
+
+def test_the_prose_on_transforms_quotes_its_results():
+    cub, large = (numbers(profile, "transforms_paired").loc["Consistency"] for profile in (quoted.MOVED, "imagenette"))
+    says("README.md", f"{cub.Images:.0f} test pictures", f"by {cub.Mean:.2f} over", f"by {large.Mean:.2f} in a small")
+    says("docs/results.md", f"by {cub.Mean:.2f} on average", f"chance by only {cub.Chance:.2f}")
+
+
+@pytest.mark.parametrize("profile", [quoted.MOVED, "imagenette"])
+def test_the_committed_runs_under_transforms_are_the_profiles(profile):
+    for path in (RESULTS / profile).glob("*/*/*/run.json"):
+        if path.parent.name in RUNS and (stored := read_json(path).get("config")):
+            chosen = {name: stored[name] for name in ("seed", "precision", "min_crop", "flip")}
+            assert Config(**stored) == Config.from_profile(profile, path.parent.name, **chosen), path
 
 
 def test_the_prose_on_shortcuts_quotes_its_results():

@@ -14,7 +14,9 @@ from subreg_lib.attribution.regions import hidden_pixel, renumber
 from subreg_lib.attribution.scores import consistency, margin
 from subreg_lib.attribution.search import Search
 from subreg_lib.attribution.views import Views, hide
+from subreg_lib.batches import load_batch
 from subreg_lib.checks import check_range
+from subreg_lib.data.images import ImageSet
 from subreg_lib.losses.base import Regulariser, Seeds, Terms, generators, takes_batch
 from subreg_lib.metrics.overlap import QUARTER
 from subreg_lib.models.runtime import Classifier, inference, unwrap
@@ -23,6 +25,7 @@ from subreg_lib.transforms import Transform, Transforms, as_transforms, warp
 
 MAX_SHIFT, MAX_LOG_ZOOM = 0.075, 0.225  # about one and a half times the moves that `evaluate` makes
 SURE = 0.8  # the starting model anchors an image only if it gives the label this much, which a new head does not
+WEAK_START, SAMPLE = 0.15, 64  # see `safe_weight`
 FLOOR = 0.25  # the power of two logits that are 1 apart; without it, an undecided view would divide by nearly 0
 
 
@@ -34,6 +37,15 @@ class Drawn(NamedTuple):
 def power(logits: Tensor) -> Tensor:
     """Each image's mean square, over all else, once the shift that a softmax ignores is taken out."""
     return logits.var(-1, correction=0).flatten(0, -2).mean(0)
+
+
+def safe_weight(weight: float, start: nn.Module, images: ImageSet, precision: str = "auto") -> float:
+    """The weight for training from `start`. Only the pictures that it is sure of are anchored, and where those are
+    under half, the full penalty is met by answering nothing at all."""
+    with inference(start, precision) as net:
+        pictures, labels, _ = load_batch(net.model, images.spread(SAMPLE))
+        sure = consistency(net.predict(pictures), labels) > SURE
+    return weight if sure.float().mean() >= 0.5 else WEAK_START * weight
 
 
 def draw_views(saliency: Tensor, shown: int, generator: torch.Generator, share: float = SELECTED) -> Keep:
