@@ -32,7 +32,7 @@ def region_count(model: nn.Module, config: Config) -> int:
 
 def pass_seconds(model: nn.Module, precision: str = "auto") -> float:
     """One image's share of a forward pass."""
-    with inference(model, precision) as net:
+    with inference(model, precision) as net, net.fixed_weights():
         images = _blank(model).expand(net.chunk(_blank(model)), -1, -1, -1).to(net.device)
         times = []
         for _ in range(3):

@@ -68,6 +68,7 @@ def test_published_greedy_scores_serve_only_their_own_model_and_picture(tmp_path
 def test_a_summary_by_hand():
     columns = {"seconds": [1, 3], "greedy_seconds": [20, 20], "insertion": [0.5, 0.7], "greedy_insertion": [0.7, 0.8]}
     same = dict.fromkeys(["model", "search", "precision", "deletion", "greedy_deletion", "area", "greedy_area"], 0)
-    (found,) = drafts.summary(pd.DataFrame(columns | same))
-    expected = {"speedup": 10, "of_greedys_insertion": 0.8, "insertion_change": -0.15, "insertion_ci95": 0.098}
+    (found,) = drafts.summary(pd.concat([pd.DataFrame(columns | same)] * 3).assign(picture=range(6)))
+    expected = {"speedup": 10, "of_greedys_insertion": 0.8, "insertion_change": -0.15}
+    expected["insertion_ci95"] = 2.570582 * 0.05 / 5**0.5  # Student's t with 5 degrees of freedom
     assert {name: found[name] for name in expected} == pytest.approx(expected)

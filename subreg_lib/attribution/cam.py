@@ -124,7 +124,8 @@ def scorecam(net: Classifier, images: Images, targets: Labels | None, **where: A
     for image, channels, target in zip(images.to(net.device), values, or_predicted(targets, logits), strict=True):
         for part in channels.split(net.chunk(images)):
             masks = F.interpolate(part[None], image.shape[-2:], mode="bilinear", align_corners=True)[0]
-            scores.append(target_logits(net, net(image * min_max(masks)[:, None]), target.expand(len(part))))
+            masked = net.predict(image * min_max(masks)[:, None])
+            scores.append(target_logits(net, masked, target.expand(len(part))))
     weights = torch.cat(scores).view(len(images), -1, 1, 1).softmax(1)
     return (weights * values).sum(1).relu(), logits
 

@@ -108,14 +108,15 @@ class Draft:
         mask = visible.log()[:, None]
 
         gains = logits.new_zeros(columns.shape)
-        for block, base, gradient in zip(self.blocks, attention, gradients, strict=False):
-            q, k, v = vit.before_attention(block, x)
-            k, v = torch.cat([base.k, k], 2), torch.cat([base.v, v], 2)
-            if gradient is not None:
-                effect = _effect_on_queries(base, gradient, k, v, change)
-                gains += (effect * (1 - replaced[:, : effect.shape[1]])).sum(1)
-            if base.q.shape == base.k.shape:  # otherwise the head reads no patch, and the slots are done
-                x = vit.after_attention(block, x, vit.attend(q, k, v, mask))
+        with views.net.fixed_weights():
+            for block, base, gradient in zip(self.blocks, attention, gradients, strict=False):
+                q, k, v = vit.before_attention(block, x)
+                k, v = torch.cat([base.k, k], 2), torch.cat([base.v, v], 2)
+                if gradient is not None:
+                    effect = _effect_on_queries(base, gradient, k, v, change)
+                    gains += (effect * (1 - replaced[:, : effect.shape[1]])).sum(1)
+                if base.q.shape == base.k.shape:  # otherwise the head reads no patch, and the slots are done
+                    x = vit.after_attention(block, x, vit.attend(q, k, v, mask))
         if not tower.token_head:
             at = view, first_patch + patch
             gains += (((x - last[at]) * gradients[-1][at]).sum(2, keepdim=True) * owner).sum(1)
@@ -126,7 +127,7 @@ class Draft:
     ) -> tuple[Logits, list[_Attention], list[Any], Tokens]:
         """A real pass: logits, each block's attention, the score's gradients there and at the last output, and that."""
         tower, blocks, skipped, attention = self.tower, self.blocks, self.skipped, []
-        with torch.no_grad():
+        with torch.no_grad(), self.views.net.fixed_weights():
             for layer in tower.layers:
                 if vit.is_prompt(layer):
                     x = layer(x)

@@ -76,7 +76,9 @@ class Views:
         """`logits` with each region shown at a strength from 0 to 1, in one chunk."""
         regions = self.regions[image]
         shown = strength.gather(1, regions.flatten(1)).view_as(regions)[:, None]
-        return self.net.for_targets(self.net(self.fill + shown * (self.images[image] - self.fill)), self.targets[image])
+        with self.net.fixed_weights():
+            logits = self.net(self.fill + shown * (self.images[image] - self.fill))
+        return self.net.for_targets(logits, self.targets[image])
 
     def tokens(self, image: Tensor, keep: Keep) -> Tokens:
         """What the blocks of a ViT are given."""
@@ -102,7 +104,8 @@ class Views:
         return self.net.for_targets(logits.expand(len(self.targets), -1), self.targets)
 
     def _forward(self, image: Tensor, keep: Keep) -> Logits:
-        return (self._from_tokens if self.net.stock else self._from_pixels)(image, keep)
+        with self.net.fixed_weights():
+            return (self._from_tokens if self.net.stock else self._from_pixels)(image, keep)
 
     def backpropagate(
         self, image: Tensor, keep: Keep, upstream: Logits, parameters: Sequence[Tensor], totals: Sequence[Tensor]

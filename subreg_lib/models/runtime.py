@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -15,6 +15,7 @@ from subreg_lib.checks import check_choice, check_range
 from subreg_lib.models import vit
 from subreg_lib.models.families import no_checkpointing
 from subreg_lib.models.heads import head_width
+from subreg_lib.models.kernels import fast_linear
 from subreg_lib.models.outputs import Ending, is_multi_label, scores_in
 from subreg_lib.shapes import Images, Labels, Logits
 
@@ -143,8 +144,13 @@ class Classifier:
         """How many classes the logits have."""
         return max(2, self._width or head_width(self.model) or self(images[:1]).shape[1])
 
+    def fixed_weights(self) -> AbstractContextManager[Any]:
+        """A block whose passes may be faster, since they owe the weights no gradient."""
+        return fast_linear(self.device, self.dtype)
+
     def predict(self, images: Images) -> Logits:
-        logits = torch.cat([self(part) for part in images.split(self.chunk(images))])
+        with self.fixed_weights():
+            logits = torch.cat([self(part) for part in images.split(self.chunk(images))])
         check_finite(logits)
         return logits
 

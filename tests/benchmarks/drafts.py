@@ -15,6 +15,7 @@ import torch
 from timm.data import ImageNetInfo
 
 import subreg_lib as sr
+from subreg_lib.comparison import mean_and_interval
 from subreg_lib.models.loading import model_digest
 from subreg_lib.models.outputs import scores_in
 from subreg_lib.models.preprocessing import cfg_of
@@ -27,8 +28,8 @@ TRANSFORMS = ["flip", "shift", "zoom", "tilt"]
 PARTS = ("quality", "batches", "overlap", "scaling")
 SCORES = ("insertion", "deletion", "area")
 BATCH = 5 if DEVICE.type == "cpu" else 64
-PUBLISHED = CHECKOUT / "data" / "results" / "benchmark"
-CODE = digest([path.read_text() for path in sorted((CHECKOUT / "subreg_lib" / "attribution").glob("*.py"))])
+PUBLISHED, LIBRARY = CHECKOUT / "data" / "results" / "benchmark", CHECKOUT / "subreg_lib"
+CODE = digest([path.read_text() for part in ("attribution", "models") for path in sorted(LIBRARY.glob(f"{part}/*.py"))])
 
 
 def scores(e):
@@ -61,8 +62,9 @@ def summary(rows):
         found |= {"seconds": own.seconds.mean(), "speedup": own.greedy_seconds.sum() / own.seconds.sum()}
         found["of_greedys_insertion"] = own.insertion.sum() / own.greedy_insertion.sum()
         for name in SCORES:
-            change = own[name] - own[f"greedy_{name}"]
-            found |= {name: own[name].mean(), f"{name}_change": change.mean(), f"{name}_ci95": 1.96 * change.sem()}
+            changes = own.assign(image=own.picture, change=own[name] - own[f"greedy_{name}"])
+            change, interval = mean_and_interval(changes, "change")
+            found |= {name: own[name].mean(), f"{name}_change": change, f"{name}_ci95": interval}
         yield found
 
 
