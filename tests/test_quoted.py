@@ -81,6 +81,9 @@ def test_the_prose_on_transforms_quotes_its_results():
     cub, large = (numbers(profile, "transforms_paired").loc["Consistency"] for profile in (quoted.MOVED, "imagenette"))
     says("README.md", f"{cub.Images:.0f} test pictures", f"by {cub.Mean:.2f} over", f"by {large.Mean:.2f} in a small")
     says("docs/results.md", f"by {cub.Mean:.2f} on average", f"chance by only {cub.Chance:.2f}")
+    plain = numbers(quoted.MOVED, "transforms_paired").Mean["Augmented cross-entropy"]
+    says("README.md", f"give {plain:.2f} of that gain")
+    says("docs/results.md", f"gains {plain:.2f}. The penalty adds {cub.Mean - plain:.2f}")
 
 
 @pytest.mark.parametrize("profile", [quoted.MOVED, "imagenette"])
