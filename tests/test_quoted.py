@@ -83,7 +83,7 @@ def test_the_prose_on_transforms_quotes_its_results():
     says("docs/results.md", f"by {cub.Mean:.2f} on average", f"chance by only {cub.Chance:.2f}")
     plain = numbers(quoted.MOVED, "transforms_paired").Mean["Augmented cross-entropy"]
     says("README.md", f"give {plain:.2f} of that gain")
-    says("docs/results.md", f"gains {plain:.2f}. The penalty adds {cub.Mean - plain:.2f}")
+    says("docs/results.md", f"gains {plain:.2f}. The penalty and its anchor add {cub.Mean - plain:.2f}")
 
 
 @pytest.mark.parametrize("profile", [quoted.MOVED, "imagenette"])

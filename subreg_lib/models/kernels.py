@@ -1,6 +1,6 @@
 """Faster float32 linear layers on a CPU.
 
-PyTorch gives them to MKL, which leaves AVX-512 unused on AMD's CPUs. oneDNN, which it ships too, is twice as fast there.
+PyTorch gives them to MKL, which is slow on AMD's CPUs with AVX-512. oneDNN, which it ships too, is twice as fast there.
 """
 
 from collections.abc import Callable
