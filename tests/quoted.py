@@ -64,7 +64,8 @@ def timings(*sections, against=False):
 
 
 def drafted():
-    return pd.DataFrame(summary(benchmark("quality", "quality_vit_b")))
+    others = sorted(path.stem for path in (RESULTS / "benchmark").glob("drafts_*_quality.csv"))
+    return pd.DataFrame(summary(benchmark("quality", "quality_vit_b", *others)))
 
 
 def headline():

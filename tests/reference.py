@@ -240,7 +240,7 @@ def stale_search(model, image, regions, target, gradients):
         now = [run(order, side)[0] for side in (0, 1)]
         rising, lingering = now[0] < 0.5 or now[0] - run(order[:-3], 0)[0] > 0.02, now[1] > 0.1
         lead = int(lingering and not rising)
-        first, second = ((12, 4) if rising else (6, 3)) if lingering else (12 if rising else 3, 1)
+        first, second = ((12, 8) if rising else (10, 3)) if lingering else (12 if rising else 3, 1)
         slope = {}
         if gradients and (rising or lingering):
             strength = torch.tensor([1.0 - lead if r in order else 0.6 for r in range(49)], dtype=image.dtype)

@@ -15,7 +15,7 @@ GRADIENT, AGE, BORDER, LATEST = 0.7, 0.05, 2.0, 1.0
 FAINT = 0.6  # the strength of the unchosen regions where the gradient is taken; at 0 it says little
 PICKS, RISE, LEFT = 3, 0.02, 0.1  # see `_phase`
 # How many of 49 regions are run on the leading side, and then on the other, in each phase.
-WIDTHS = [[3, 1], [12, 1], [6, 3], [12, 4]]
+WIDTHS = [[3, 1], [12, 1], [10, 3], [12, 8]]
 
 
 def mask_gradients(views: Views, image: Tensor, strength: Tensor) -> Tensor | None:

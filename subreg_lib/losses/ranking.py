@@ -69,7 +69,7 @@ class SubmodularRankingLoss(Regulariser):
     holds the shares of the batch that were `correct`, also `confident`, and `passed` the whole gate.
     """
 
-    name, version = "subr", 3
+    name, version = "subr", 4
 
     def __init__(
         self,

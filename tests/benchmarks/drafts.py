@@ -98,8 +98,9 @@ class Bench:
         if (at := tuple(key.values())) in known.index:
             found = known.loc[at, ["precision", *SCORES]].to_dict()
         else:
-            exact = partial(sr.explain, self.model, image, search="exact", precision="float32")
-            found = {"precision": "float32"} | self.stored(lambda: scores(exact()), key["picture"])
+            fastest = {"precision": self.precisions[-1]}
+            exact = partial(sr.explain, self.model, image, search="exact", **fastest)
+            found = fastest | self.stored(lambda: scores(exact()), key["picture"], fastest)
         return key | {f"greedy_{name}": value for name, value in found.items()}
 
     def timed(self, images, labels, kind, precision):

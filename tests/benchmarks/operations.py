@@ -124,10 +124,10 @@ def workflow(folder, images):
 def scaling(folder, images):
     config, test = sr.Config.from_profile("smoke"), sr.load_dataset("demo").test
     model = sr.load_model(config.model, num_classes=len(test.classes), **config.model_options)
-    for count in (10, 100, 1000):  # the first is a warm-up
+    for number, count in enumerate((10, 10, 100, 1000)):
         many = replace(test, records=[test.records[i % len(test)] for i in range(count)])
         found = measure(partial(sr.evaluate, model, many, search="draft", precision="float32", cache=False))
-        if count > 10:
+        if number:  # the first is a warm-up
             yield row("evaluate, draft search", "2-block ViT", count, "float32", found)
 
 
