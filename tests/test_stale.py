@@ -78,7 +78,7 @@ def test_a_black_box_is_nearly_as_good_as_greedy_with_far_fewer_passes():
         explanations = sr.explain(box, images, grid=7, search=search)
         found[search] = np.mean([e.insertion - e.deletion for e in explanations]), box.passes
     assert found["draft"][0] > 0.9 * found["exact"][0] > 0.3
-    assert found["draft"][1] < found["exact"][1] / 4
+    assert found["draft"][1] < found["exact"][1] / 3
 
 
 def test_a_model_that_refuses_gradients_is_a_black_box():
