@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-GAINS = "AMD" in torch.cpu.get_capabilities()["cpu_name"] and torch.backends.cpu.get_cpu_capability() == "AVX512"
+_AMD = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+GAINS = _AMD and torch.backends.cpu.get_cpu_capability() == "AVX512"
 MIN_PRODUCTS = 2_000_000  # a smaller layer is done before oneDNN has started
 
 
