@@ -1,12 +1,14 @@
-"""The faster linear layers give PyTorch's own results, on whichever CPU this runs."""
+"""The faster passes with fixed weights give PyTorch's own results, on whichever CPU this runs."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import subreg_lib as sr
 from subreg_lib.models import kernels
+from subreg_lib.models.runtime import inference
 from tests import toys
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="PyTorch has no oneDNN here")
@@ -74,3 +76,44 @@ def test_the_ranking_loss_still_reaches_the_weights(products):
     loss(model, images, toys.predictions(model, images)).backward()
     assert products
     assert model.blocks[0].mlp.fc1.weight.grad.any()
+
+
+def test_a_search_under_autocast_casts_each_weight_once():
+    model, casts = toys.resnet(), []
+    weight = model.get_classifier().weight
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            casts.append(func is torch.ops.aten._to_copy.default and args[0].data_ptr() == weight.data_ptr())
+            return func(*args, **kwargs or {})
+
+    with Watch():
+        sr.explain(model, toys.pictures(1), target=0, grid=3, search="exact", precision="bfloat16")
+    assert sum(casts) == 1
+
+
+def test_kept_casts_do_not_cut_the_graph_of_a_later_pass():
+    model, images = toys.resnet(), toys.pictures(2)
+
+    def reaches_every_weight(logits):
+        return None not in torch.autograd.grad(logits.sum(), [*model.parameters()], allow_unused=True)
+
+    with torch.autocast("cpu", torch.bfloat16):  # the caller's, whose cache outlives the block
+        with inference(model, "bfloat16") as net:
+            net.predict(images)
+            with torch.enable_grad():
+                assert reaches_every_weight(net(images))
+        assert reaches_every_weight(model(images))
+
+
+def test_kept_casts_do_not_outlive_a_change_of_the_weights():
+    model, images = toys.resnet(), toys.pictures(2)
+    head = model.get_classifier()
+    nn.init.zeros_(head.bias)
+    with torch.autocast("cpu", torch.bfloat16), torch.no_grad():
+        before = model(images)
+        head.weight *= 2
+        with inference(model, "bfloat16") as net:
+            torch.testing.assert_close(net.predict(images), 2 * before.float(), rtol=0, atol=0.1 * before.abs().max())
+        head.weight *= 0
+        assert not model(images).any()

@@ -69,9 +69,11 @@ def at_least_float32(x: Tensor) -> Tensor:
 class Classifier:
     """A module as a function from images to logits in float32 or better, by the shortest exact route."""
 
-    def __init__(self, model: nn.Module, chunk: int | None = None, dtype: torch.dtype | None = None) -> None:
+    def __init__(
+        self, model: nn.Module, chunk: int | None = None, dtype: torch.dtype | None = None, autocast: bool = False
+    ) -> None:
         check_range("chunk", chunk, 1)
-        self.original = unwrap(model)
+        self.original, self._autocast = unwrap(model), autocast
         self.model: Any = self.original if dtype in (None, placement(model)[1]) else _cast_copy(self.original, dtype)
         self.device, self.dtype = placement(self.model)
         self.stock = vit.is_stock(self.model)  # decided now, before an explainer adds hooks of its own
@@ -146,6 +148,8 @@ class Classifier:
 
     def fixed_weights(self) -> AbstractContextManager[Any]:
         """A block whose passes may be faster, since they owe the weights no gradient."""
+        if self._autocast:  # casting a base-size model's weights again costs as much as a picture's pass
+            return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=True)
         return fast_linear(self.device, self.dtype)
 
     def predict(self, images: Images) -> Logits:
@@ -186,17 +190,19 @@ def inference(model: nn.Module, precision: str = "auto", chunk: int | None = Non
     # bfloat16 weights beat autocast, but only a model whose code we know is sure to accept them.
     autocast = (own, dtype) == (torch.float32, torch.bfloat16) and not vit.is_stock(model)
     modes = [(module, module.training) for module in model.modules()]
+    torch.clear_autocast_cache()  # under a caller's own autocast, casts would outlive a change of the weights
     try:
         model.eval()
         with (
             torch.inference_mode(False),
             torch.no_grad(),
             no_checkpointing(model),  # passes here keep at most a chunk's graph
-            # A cast cached without gradients would cut the graph of a later pass that needs them.
+            # The cache would also keep each picture that a gradient was taken by, so only `fixed_weights` uses it.
             torch.autocast(device.type, torch.bfloat16, enabled=autocast, cache_enabled=False),
         ):
-            yield Classifier(model, chunk, None if autocast else dtype)
+            yield Classifier(model, chunk, None if autocast else dtype, autocast)
     finally:
+        torch.clear_autocast_cache()
         for module, training in modes:
             module.training = training
 

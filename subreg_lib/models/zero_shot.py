@@ -10,6 +10,7 @@ from torch import nn
 
 from subreg_lib.models import huggingface
 from subreg_lib.models.heads import readable
+from subreg_lib.models.kernels import fast_linear
 from subreg_lib.models.preprocessing import cfg_of
 from subreg_lib.shapes import Images, Logits
 
@@ -20,7 +21,7 @@ class ZeroShot(nn.Module):
     def __init__(self, model: Any, token_ids: torch.Tensor) -> None:
         super().__init__()
         self.vision_model, self.projection = model.vision_model, getattr(model, "visual_projection", nn.Identity())
-        with torch.no_grad():
+        with torch.no_grad(), fast_linear(model.device, model.dtype):
             texts = torch.cat([model.get_text_features(part).pooler_output for part in token_ids.split(64)])
             self.weight = nn.Parameter(model.logit_scale.exp() * F.normalize(texts))
         self.bias, self.num_classes = getattr(model, "logit_bias", None), len(texts)
