@@ -124,6 +124,7 @@ TABLES = {name: partial(study, name) for name in (path.stem for path in (ROOT / 
     "exact": partial(timings, "exact", "ranking"),
     "peers": partial(timings, "cams", "attention_maps", "losses", against=True),
     "workflow": partial(timings, "workflow", "scaling", "memory"),
+    "interfaces": partial(timings, "interfaces"),
     "alarms": lambda: planted.alarms(shortcuts("shortcuts")).reset_index(),
     "repairs": repairs,
     "smoothing": smoothing,

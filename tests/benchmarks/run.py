@@ -7,14 +7,14 @@ from concurrent.futures import ProcessPoolExecutor
 import pandas as pd
 
 from subreg_lib.storage import atomic, home
-from tests.benchmarks import operations, projection, searches, smoothing
+from tests.benchmarks import interfaces, operations, projection, searches, smoothing
 from tests.benchmarks.measure import DEVICE, HARDWARE, PRECISIONS
 
 QUICK = [searches.search, searches.quality, searches.exact, searches.fine_grid, searches.ranking]
 QUICK += [operations.cams, operations.attention_maps, operations.losses, operations.workflow, operations.scaling]
 QUICK += [projection.projection]
 SLOW = [operations.compiled, searches.memory, searches.search_vit_b, searches.quality_vit_b]
-SLOW += [smoothing.smoothing, smoothing.smoothing_speed]
+SLOW += [smoothing.smoothing, smoothing.smoothing_speed, interfaces.interfaces]
 SECTIONS = {section.__name__: section for section in QUICK + SLOW}
 
 
