@@ -148,7 +148,7 @@ class Classifier:
 
     def fixed_weights(self) -> AbstractContextManager[Any]:
         """A block whose passes may be faster, since they owe the weights no gradient."""
-        if self._autocast:  # casting a base-size model's weights again costs as much as a picture's pass
+        if self._autocast:  # or each small batch of views would cast all the weights again
             return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=True)
         return fast_linear(self.device, self.dtype)
 

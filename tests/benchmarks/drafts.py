@@ -106,7 +106,7 @@ class Bench:
         return key | {f"greedy_{name}": value for name, value in found.items()}
 
     def timed(self, images, labels, kind, precision):
-        """The search, and straight after it plain greedy, so that a drift in the machine's speed hits both alike."""
+        """The search, with plain greedy timed beside it, so that a drift in the machine's speed hits both alike."""
         pictures = tuple(map(picture_key, images))
 
         def run():

@@ -23,7 +23,7 @@ COMMANDS = {
         "-c",
         f"{LOAD}; import skimage; sr.explain(model, skimage.data.cat())",
     ],
-    "make reproduce, the tour": ["make", "reproduce", "NOTEBOOKS=00"],
+    "make reproduce, the tour": ["make", "reproduce", "NOTEBOOKS=00", "DATA="],  # not `make bench`'s photographs
 }
 
 

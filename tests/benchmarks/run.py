@@ -14,8 +14,8 @@ QUICK = [searches.search, searches.quality, searches.exact, searches.fine_grid, 
 QUICK += [operations.cams, operations.attention_maps, operations.losses, operations.workflow, operations.scaling]
 QUICK += [projection.projection]
 SLOW = [operations.compiled, searches.memory, searches.search_vit_b, searches.quality_vit_b]
-SLOW += [smoothing.smoothing, smoothing.smoothing_speed, interfaces.interfaces]
-SECTIONS = {section.__name__: section for section in QUICK + SLOW}
+SLOW += [smoothing.smoothing, smoothing.smoothing_speed]
+SECTIONS = {section.__name__: section for section in [*QUICK, *SLOW, interfaces.interfaces]}  # which needs Jupyter
 
 
 def run_section(name, folder, images):
@@ -31,7 +31,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="a folder of photographs; by default, scikit-image's")
     parser.add_argument("--images", type=int, default=2, help="how many to search")
-    parser.add_argument("--only", nargs="*", choices=SECTIONS, help="by default all; on a CPU, all but the slowest")
+    parser.add_argument("--only", nargs="*", choices=SECTIONS, help="by default all but interfaces; on a CPU, fewer")
     args = parser.parse_args()
     print(f"{HARDWARE}; precisions: {', '.join(PRECISIONS)} (bfloat16 is timed only where it is native)", flush=True)
     for name in args.only or [section.__name__ for section in QUICK + SLOW * (DEVICE.type == "cuda")]:
