@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import subreg_lib as sr
 from tests import toys
@@ -63,6 +64,14 @@ def test_published_greedy_scores_serve_only_their_own_model_and_picture(tmp_path
     pd.DataFrame([key | dict.fromkeys(drafts.SCORES, 7)]).to_csv(tmp_path / "greedy.csv")
     found = [bench.greedy(image)["greedy_insertion"] for bench, image in [(ours, known), (ours, new), (other, known)]]
     assert found[0] == 7 > 1 >= max(found[1:])
+
+
+def test_a_ported_vit_gives_the_same_logits(monkeypatch):
+    model, images = toys.vit().double(), toys.pictures(2).double()
+    monkeypatch.setattr(drafts, "load", {"toy": model}.get)
+    bare, ported = (drafts.Bench(name, None, 1) for name in ("toy", "toy in transformers"))
+    assert ported.weights == bare.weights
+    torch.testing.assert_close(ported.model(images).logits, model(images))
 
 
 def test_a_summary_by_hand():

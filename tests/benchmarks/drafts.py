@@ -6,9 +6,10 @@ It runs on the GPU if there is one. Each finished measurement is kept, so the sa
 """
 
 import argparse
+import math
+import time
 from dataclasses import replace
 from functools import cached_property, partial
-from statistics import fmean
 
 import pandas as pd
 import torch
@@ -22,12 +23,15 @@ from subreg_lib.models.preprocessing import cfg_of
 from subreg_lib.storage import CHECKOUT, atomic, digest, home, read_json, write_json
 from tests import reference
 from tests.benchmarks.measure import DEVICE, HARDWARE, MODELS, PLAIN, PRECISIONS, load, measure, photographs, row
+from tests.benchmarks.ported import as_transformers
 
 KINDS = ("exact", "draft")
 TRANSFORMS = ["flip", "shift", "zoom", "tilt"]
 PARTS = ("quality", "batches", "overlap", "scaling")
 SCORES = ("insertion", "deletion", "area")
 BATCH = 5 if DEVICE.type == "cpu" else 64
+PORTED = " in transformers"  # after the name of a timm ViT
+RETIME = 150  # seconds for which one timing of plain greedy serves
 PUBLISHED, LIBRARY = CHECKOUT / "data" / "results" / "benchmark", CHECKOUT / "subreg_lib"
 CODE = digest([path.read_text() for part in ("attribution", "models") for path in sorted(LIBRARY.glob(f"{part}/*.py"))])
 
@@ -71,12 +75,14 @@ def summary(rows):
 class Bench:
     def __init__(self, name, folder, count, precisions=PRECISIONS, counts=(10, 100, 1000)):
         self.name, self.folder, self.count, self.precisions, self.counts = name, folder, count, precisions, counts
-        zero_shot = any(kind in MODELS.get(name, name).partition(":")[2] for kind in ("clip", "siglip"))
+        zero_shot = any(kind in MODELS.get(name, name).partition(":")[2].lower() for kind in ("clip", "siglip"))
         options = {"classes": ImageNetInfo().label_names(), "template": "a photo of a {}"} if zero_shot else {}
-        self.model = load(name, **options)
+        self.model = load(name.removesuffix(PORTED), **options)
         # The embedded texts are left out, since each CPU rounds them its own way.
         self.weights = model_digest(self.model.vision_model if zero_shot else self.model)
-        self.warm, self.plain = set(), {}
+        if name.endswith(PORTED):
+            self.model = as_transformers(self.model)
+        self.warm, self.plain = set(), (math.nan, -math.inf)  # plain greedy's seconds, and when it was timed
 
     @cached_property
     def photographs(self):
@@ -115,12 +121,12 @@ class Bench:
                 self.warm.add(key)
                 explain(**{"threshold": 0, "early_stop": True} if DEVICE.type == "cpu" else {})
             seconds, peak_gb, found = measure(explain)
-            if pictures not in self.plain:  # `quality` asks for each kind and precision in a row
-                self.plain = {pictures: fmean(map(partial(plain_seconds, self.model), images, labels, strict=True))}
-            theirs = self.plain[pictures]
+            if time.monotonic() > self.plain[1] + RETIME:
+                self.plain = plain_seconds(self.model, images[0], labels[0]), time.monotonic()
+            theirs = self.plain[0]
             return {"seconds": seconds / len(images), "peak_gb": peak_gb, "greedy_seconds": theirs, **scores(found[0])}
 
-        return self.stored(run, CODE, pictures, kind, precision)
+        return self.stored(run, CODE, self.name, pictures, kind, precision)
 
     def quality(self):
         """A row for each picture, searched alone."""
@@ -155,15 +161,16 @@ class Bench:
             found = measure(partial(sr.evaluate, self.model, many, workers=0, **options))
             return {"seconds_an_image": found.seconds / count, "peak_gb": found.peak_gb}
 
+        fingerprint = self.test.fingerprint()
         for precision in self.precisions:
             for count in self.counts:
-                found = self.stored(partial(run, count, precision), CODE, self.test.fingerprint(), count, precision)
+                found = self.stored(partial(run, count, precision), CODE, self.name, fingerprint, count, precision)
                 yield {"images": count, "precision": precision, **found}
 
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", help=f"one of {', '.join(MODELS)}, or any name that sr.load_model takes")
+    parser.add_argument("model", help=f"{', '.join(MODELS)}, 'DeiT-Ti{PORTED}', or a name that sr.load_model takes")
     parser.add_argument("--data", required=True, help="a folder of photographs")
     parser.add_argument("--images", type=int, default=30)
     parser.add_argument("--precision", nargs="+", choices=["float32", "bfloat16"], default=PRECISIONS)

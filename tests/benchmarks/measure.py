@@ -26,6 +26,7 @@ MODELS = {
     "ConvNeXt-T": "convnext_tiny.fb_in1k",
     "Swin-T": "swin_tiny_patch4_window7_224.ms_in1k",
     "transformers-ViT": "transformers:google/vit-base-patch16-224",
+    "CLIP-B/32": "transformers:laion/CLIP-ViT-B-32-laion2B-s34B-b79K",
     "SigLIP": "transformers:google/siglip-base-patch16-224",
 }
 DEIT, VIT_B, _, RESNET, *_ = MODELS
