@@ -27,7 +27,7 @@ from subreg_lib.progress import progress
 from subreg_lib.storage import home, read_json, remove_scratch, write_json
 from subreg_lib.transforms import Transforms, as_transforms
 
-VERSION = 5  # raise when a stored row would come out differently
+VERSION = 6  # raise when a stored row would come out differently
 CPU_BATCH, GPU_BATCH = 10, 64
 type Rows = list[dict[str, Any]]
 

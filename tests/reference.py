@@ -214,7 +214,7 @@ def attnlrp(model, image, target, gamma):
     return (relevance[1:] * patches[0] / first[1:]).sum(1)
 
 
-def stale_search(model, image, regions, target, gradients):
+def stale_search(model, image, regions, target, gradients, attention=False):
     """The drafted search of any model, for a 7 x 7 grid, as docs/methods.md describes it. Returns the order."""
     fill = black(model).to(image)
 
@@ -241,6 +241,8 @@ def stale_search(model, image, regions, target, gradients):
         rising, lingering = now[0] < 0.5 or now[0] - run(order[:-3], 0)[0] > 0.02, now[1] > 0.1
         lead = int(lingering and not rising)
         first, second = ((12, 8) if rising else (10, 3)) if lingering else (12 if rising else 3, 1)
+        if attention:
+            first, second = ((22, 12) if rising else (10, 10)) if lingering else (22 if rising else 7, 1)
         slope = {}
         if gradients and (rising or lingering):
             strength = torch.tensor([1.0 - lead if r in order else 0.6 for r in range(49)], dtype=image.dtype)

@@ -1,5 +1,7 @@
 """The drafted search of a model that is no ViT."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -55,6 +57,13 @@ def test_the_order_is_the_plain_twins(gradients):
     found = sr.explain(model if gradients else BlackBox(model), images, search="draft", grid=7)
     for image, e in zip(images, found, strict=True):
         assert e.order.tolist() == reference.stale_search(model, image, toys.grid(7, 28), e.target, gradients)
+
+
+def test_a_model_with_attention_runs_the_longer_shortlists():
+    model, image = convolutional(), toys.pictures(1, (28, 28), dtype=torch.float64)[0]
+    model.append(type("WindowAttention", (nn.Identity,), {})())
+    e, twin = sr.explain(model, image, grid=7), partial(reference.stale_search, model, image, toys.grid(7, 28))
+    assert e.order.tolist() == twin(e.target, True, attention=True) != twin(e.target, True)
 
 
 @pytest.mark.parametrize("weights", [(1, 1, 1), (1, 0, 0), (0, 1, 0), (0, 0, 1)])

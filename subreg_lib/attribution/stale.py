@@ -16,6 +16,7 @@ FAINT = 0.6  # the strength of the unchosen regions where the gradient is taken;
 PICKS, RISE, LEFT = 3, 0.02, 0.1  # see `_phase`
 # How many of 49 regions are run on the leading side, and then on the other, in each phase.
 WIDTHS = [[3, 1], [12, 1], [10, 3], [12, 8]]
+ATTENTION_WIDTHS = [[7, 1], [22, 1], [10, 10], [22, 12]]  # with WIDTHS, Swin falls short of greedy's Insertion
 
 
 def mask_gradients(views: Views, image: Tensor, strength: Tensor) -> Tensor | None:
@@ -54,6 +55,8 @@ class StalePicker:
     def __init__(self, views: Views, weights: ScoreWeights) -> None:
         self.views, self.weights, self.weigh = views, weights, weights.looking_ahead
         self.borders, self.has_gradients = borders(views), True
+        attends = any("Attention" in type(module).__name__ for module in views.net.model.modules())
+        self.widths = torch.tensor(ATTENTION_WIDTHS if attends else WIDTHS)
         self.gain, self.age = table(views, 2) * torch.nan, table(views, 2)  # in log-odds, in the side's favour
         exists = views.pixels.cpu() > 0
         self.scale, self.latest = (exists.sum(1, keepdim=True) / 49).sqrt(), torch.zeros_like(exists)
@@ -81,7 +84,7 @@ class StalePicker:
         (rising, lingering), first = self._phase(), len(self.curve) == 1
         removing = (lingering & ~rising) | (not self.weights.needs_kept)
         leading = torch.stack([~removing, removing])[..., None]
-        widths = (torch.tensor(WIDTHS)[rising + 2 * lingering] * self.scale).round().clamp(min=1)
+        widths = (self.widths[rising + 2 * lingering] * self.scale).round().clamp(min=1)
 
         shortlist = candidates  # nothing is known at first, so all are run
         if not first:

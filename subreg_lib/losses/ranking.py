@@ -69,7 +69,7 @@ class SubmodularRankingLoss(Regulariser):
     holds the shares of the batch that were `correct`, also `confident`, and `passed` the whole gate.
     """
 
-    name, version = "subr", 4
+    name, version = "subr", 5
 
     def __init__(
         self,
