@@ -7,7 +7,7 @@ import pandas as pd
 
 from subreg_lib.study import Results, planted
 from subreg_lib.study.tables import LABELS, OURS
-from tests.benchmarks.drafts import SCORES, summary
+from tests.benchmarks.drafts import SCORES, TRANSFORMS, summary
 from tests.toys import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -86,6 +86,16 @@ def quality():
     return shown
 
 
+def drafted_overlap():
+    names = {f"{name}_quarter_iou": f"First quarter, {name}" for name in [*TRANSFORMS, "mean"]}
+    names |= {"mean_chance_iou": "First quarter, by chance", "mean_iou": "Selection, mean", "area": "Area"}
+    frame = benchmark("drafts_deit_ti_overlap").set_index(["name", "metric"])
+    exact, draft = (frame.loc[kind].loc[list(names)] for kind in ("exact", "draft"))
+    cells = pd.DataFrame({"Exact": exact["mean"], "Draft": draft["mean"]}).map("{:.3f}".format)
+    cells["Change"] = [f"{x.change:+.3f} ± {x.change_ci95:.3f}" for x in draft.itertuples()]
+    return cells.rename(index=names).rename_axis("Figure").reset_index()
+
+
 def smoothing():
     names = {"search": "Search", "search, smooth=16": "Search, smooth=16"} | LABELS
     columns = {
@@ -130,6 +140,7 @@ TABLES = {name: partial(study, name) for name in (path.stem for path in (ROOT / 
     "smoothing": smoothing,
     "smoothing_speed": partial(timings, "smoothing_speed"),
     "quality": quality,
+    "drafted_overlap": drafted_overlap,
     "projection": projection,
 }
 
