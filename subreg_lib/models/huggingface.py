@@ -44,12 +44,13 @@ def load_with_texts(name: str | Path, texts: list[str], **options: Any) -> tuple
     model = transformers.AutoModel.from_pretrained(name, trust_remote_code=False, **options)
     where = {key: options[key] for key in options.keys() & {"revision", "cache_dir", "token", "local_files_only"}}
     tokenizer = transformers.TokenizersBackend.from_pretrained(name, **where)  # SigLIP's own class needs sentencepiece
-    length = model.config.text_config.max_position_embeddings
-    for text in (text for text, own in zip(texts, tokenizer(texts).input_ids, strict=True) if len(own) > length):
+    length, tokens = model.config.text_config.max_position_embeddings, tokenizer(texts)
+    for text in (text for text, own in zip(texts, tokens.input_ids, strict=True) if len(own) > length):
         raise ValueError(f"This model reads at most {length} tokens, and {text!r} is longer.")
     # SigLIP was trained on texts padded to the full length. CLIP reads nothing after a text's end.
-    padding = {"padding": "max_length", "max_length": length} if model.config.model_type == "siglip" else {}
-    return model, torch.tensor(tokenizer(texts, **{"padding": True} | padding).input_ids, device=model.device)
+    padding = "max_length" if model.config.model_type == "siglip" else "longest"
+    ids = tokenizer.pad(tokens, padding=padding, max_length=length).input_ids
+    return model, torch.tensor(ids, device=model.device)
 
 
 def save(model: Any, folder: Path) -> None:

@@ -1,6 +1,6 @@
 """A timm ViT's weights in transformers' own ViT. It computes the same function, so greedy's scores carry over."""
 
-import transformers
+lazy import transformers
 
 RENAMED = {
     "cls_token": "vit.embeddings.cls_token",
